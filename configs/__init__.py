@@ -1,0 +1,1 @@
+"""Settings as frozen dataclasses, with the presets and rubrics that fill them."""

@@ -1,0 +1,1 @@
+"""The scoring core and pure reward logic."""

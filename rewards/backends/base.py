@@ -1,0 +1,59 @@
+"""What the scoring core needs from a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.evidence import Floats
+from verifier_rl.rewards.prompts import Query
+
+
+@dataclass
+class Usage:
+    """Running totals of a verifier's work."""
+
+    comparisons: int = 0
+    reads: int = 0
+    """Letter distributions read."""
+    mass: float = 0.0
+    """Their probability on the letters, summed."""
+    prompt_tokens: int = 0
+    """Tokens in all prompts, as if none were shared."""
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    images: int = 0
+    """Images encoded."""
+
+
+@dataclass
+class Memory:
+    """Where a back end may keep an attempt's computed prefix between calls."""
+
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    seeds: Sequence[int]
+    """One for each query, so that an analysis does not depend on its batch."""
+
+
+class Backend(Protocol):
+    usage: Usage
+
+    def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
+        """For each query, [slots, levels] probabilities as the model gave them, not renormalised.
+
+        With a memory, all the queries have the same evidence, which extends that of the call before.
+        """
+
+    def write(
+        self, queries: Sequence[Query], sampling: Sampling, memory: Memory | None = None
+    ) -> list[str | VerifierError]:
+        """A sampled analysis for each query."""
+
+    def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
+        """Whether each query, and `reserve` more tokens, fits the model's context."""

@@ -1,0 +1,100 @@
+"""How each family of vision-language models turns an image into tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor
+
+from verifier_rl.rewards.backends.tree import Piece
+from verifier_rl.rewards.evidence import Image
+
+
+class Vision(ABC):
+    """Images keep their own resolution, rounded to whole tokens: no tiling and no enlarging."""
+
+    cell: int
+    """Pixels on the side of the square that one token covers."""
+    opening: str
+    closing: str
+    three_axes = False
+    """Whether rotary positions have time, height and width axes."""
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        self.model, self.processor = model, processor
+
+    def grid(self, image: Image) -> tuple[int, int]:
+        """Rows and columns of tokens."""
+        return max(1, round(image.height / self.cell)), max(1, round(image.width / self.cell))
+
+    def piece(self, image: Image) -> Piece:
+        rows, columns = self.grid(image)
+        offsets = np.indices((1, rows, columns)).reshape(3, -1) if self.three_axes else None
+        return Piece(image, np.full(rows * columns, self.model.config.image_token_id), image, offsets)
+
+    def resized(self, image: Image) -> PIL.Image.Image:
+        rows, columns = self.grid(image)
+        return image.pil().resize((columns * self.cell, rows * self.cell), PIL.Image.Resampling.BICUBIC)
+
+    @abstractmethod
+    def encode(self, images: Sequence[Image]) -> Tensor:
+        """[images, depth, tokens, hidden] for images of one size.
+
+        Depth 0 replaces the token embeddings. Any further entries are added after the decoder's first layers.
+        """
+
+
+class SmolVision(Vision):
+    opening, closing = "<fake_token_around_image><global-img>", "<fake_token_around_image>"
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        super().__init__(model, processor)
+        self.cell = model.config.vision_config.patch_size * model.config.scale_factor
+
+    def grid(self, image: Image) -> tuple[int, int]:
+        """The connector takes only squares, up to the size of the position table."""
+        side = min(max(super().grid(image)), self.model.config.vision_config.image_size // self.cell)
+        return side, side
+
+    def encode(self, images: Sequence[Image]) -> Tensor:
+        pixels = self.processor.image_processor(
+            [[self.resized(image)] for image in images],
+            do_resize=False,
+            do_image_splitting=False,
+            max_image_size={"longest_edge": self.grid(images[0])[0] * self.cell},
+            return_tensors="pt",
+        )["pixel_values"][:, 0]
+        inner = self.model.model
+        patches = inner.vision_model(pixel_values=pixels.to(self.model.device, self.model.dtype)).last_hidden_state
+        tokens: Tensor = inner.connector(patches)
+        return tokens[:, None]
+
+
+class QwenVision(Vision):
+    opening, closing = "<|vision_start|>", "<|vision_end|>"
+    three_axes = True
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        super().__init__(model, processor)
+        self.cell = model.config.vision_config.patch_size * model.config.vision_config.spatial_merge_size
+
+    def encode(self, images: Sequence[Image]) -> Tensor:
+        inputs = self.processor.image_processor(
+            [self.resized(image) for image in images], do_resize=False, return_tensors="pt"
+        ).to(self.model.device)
+        tower = self.model.model.visual
+        output = tower(inputs["pixel_values"].to(tower.dtype), grid_thw=inputs["image_grid_thw"], return_dict=True)
+        stack = torch.stack([output.pooler_output, *(getattr(output, "deepstack_features", None) or [])])
+        return stack.unflatten(1, (len(images), -1)).transpose(0, 1)
+
+
+FAMILIES: dict[str, type[SmolVision] | type[QwenVision]] = {
+    "smolvlm": SmolVision,
+    "qwen3_vl": QwenVision,
+    "qwen3_vl_moe": QwenVision,
+    "qwen3_5": QwenVision,
+    "qwen3_5_moe": QwenVision,
+}

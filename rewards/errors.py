@@ -1,0 +1,30 @@
+"""The package's errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class VerifierError(RuntimeError):
+    """A score could not be obtained. Batch calls return one in place of each result that is unknown."""
+
+
+def known(result: T | VerifierError) -> T:
+    """The result, or its error raised."""
+    if isinstance(result, VerifierError):
+        raise result
+    return result
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a missing optional dependency into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'{error.name} is not installed. In your clone of verifier-rl, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error

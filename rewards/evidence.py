@@ -1,0 +1,81 @@
+"""What a verifier is shown: text and images, as immutable values that compare by content."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+
+Frame: TypeAlias = NDArray[np.uint8]
+Floats: TypeAlias = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Image:
+    """RGB pixels."""
+
+    data: bytes = field(repr=False)
+    width: int
+    height: int
+
+    def pil(self) -> PIL.Image.Image:
+        return PIL.Image.frombytes("RGB", (self.width, self.height), self.data)
+
+
+Part: TypeAlias = str | Image
+Content: TypeAlias = tuple[Part, ...]
+Evidence: TypeAlias = str | Frame | PIL.Image.Image | Sequence[str | Frame | PIL.Image.Image]
+
+
+def as_content(value: Any, name: str, image_size: int) -> Content:
+    """Read a string, an image, or a list or stack of those."""
+    several = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 4
+    return tuple(_as_part(part, name, image_size) for part in (value if several else [value]))
+
+
+def as_contents(values: Any, name: str, image_size: int) -> list[Content]:
+    """Read the candidates of a group or the steps of an attempt."""
+    one_image = isinstance(values, np.ndarray) and values.ndim == 3 and values.shape[-1] in (1, 3, 4)
+    if isinstance(values, str | bytes | dict | set) or one_image or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list, not a single {type(values).__name__}")
+    contents = [as_content(value, f"{name}[{index}]", image_size) for index, value in enumerate(values)]
+    if not contents:
+        raise ValueError(f"{name} is empty")
+    return contents
+
+
+def has_image(content: Content) -> bool:
+    return any(isinstance(part, Image) for part in content)
+
+
+def digest(*contents: Content) -> int:
+    """A hash of the content that is the same in every process."""
+    state = hashlib.blake2b(digest_size=16)
+    for content in contents:
+        for part in content:
+            kind, data = ("text", part.encode()) if isinstance(part, str) else (part.width, part.data)
+            state.update(f"{kind}:{len(data)}:".encode() + data)
+        state.update(b";")
+    return int.from_bytes(state.digest())
+
+
+def _as_part(value: Any, name: str, image_size: int) -> Part:
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()  # A lone surrogate would stop the tokenizer.
+    if isinstance(value, Image):
+        value = value.pil()
+    elif not isinstance(value, PIL.Image.Image):
+        if not hasattr(value, "__array__"):
+            raise TypeError(f"{name} must be text or an image, not {type(value).__name__}")
+        pixels = np.asarray(value)
+        if pixels.ndim == 3 and pixels.shape[-1] == 1:
+            pixels = pixels[..., 0]
+        if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+            raise ValueError(f"{name} must be uint8 of shape [height, width, 3], not {pixels.dtype} {pixels.shape}")
+        value = PIL.Image.fromarray(pixels)
+    image = value.convert("RGB")
+    image.thumbnail((image_size, image_size))
+    return Image(image.tobytes(), *image.size)

@@ -1,0 +1,38 @@
+"""Dense rewards for reinforcement learning from a language or vision-language model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+if TYPE_CHECKING:
+    from verifier_rl.configs.rubrics import Rubric as Rubric
+    from verifier_rl.rewards.errors import VerifierError as VerifierError
+    from verifier_rl.rewards.verifier import Verifier as Verifier
+    from verifier_rl.trainers.buffer import RelabelingReplayBuffer as RelabelingReplayBuffer
+    from verifier_rl.trainers.trl_reward import VerifierReward as VerifierReward
+    from verifier_rl.trainers.trl_reward import verifier_reward as verifier_reward
+    from verifier_rl.wrappers.dsrl import DSRL as DSRL
+    from verifier_rl.wrappers.progress import ProgressReward as ProgressReward
+
+# Each name loads on first use, so that importing the package loads no heavy framework.
+_HOMES = {
+    "DSRL": "wrappers.dsrl",
+    "ProgressReward": "wrappers.progress",
+    "RelabelingReplayBuffer": "trainers.buffer",
+    "Rubric": "configs.rubrics",
+    "Verifier": "rewards.verifier",
+    "VerifierError": "rewards.errors",
+    "VerifierReward": "trainers.trl_reward",
+    "verifier_reward": "trainers.trl_reward",
+}
+__all__ = list(_HOMES)
+
+gymnasium.register("verifier_rl/Libero-v0", "verifier_rl.wrappers.libero:LiberoEnv", max_episode_steps=400)
+gymnasium.register("verifier_rl/Fetch-v0", "verifier_rl.wrappers.fetch:FetchEnv", max_episode_steps=60)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"verifier_rl.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Gymnasium envs and wrappers, and the base policies that DSRL steers."""
