@@ -1,0 +1,110 @@
+"""Settings of a DSRL-SAC run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from verifier_rl.configs.checks import check_int, check_number
+from verifier_rl.configs.shaping import Form, ShapingConfig
+from verifier_rl.configs.verifier import VerifierConfig
+
+
+@dataclass(frozen=True)
+class FlowConfig:
+    """The small flow policy, cloned from a scripted controller."""
+
+    horizon: int = 5
+    """Actions per chunk."""
+    demonstrations: int = 250
+    noise: float = 0.35
+    """The deviation of the pushes on the script's actions. They give the latent something to steer."""
+    updates: int = 4000
+    seed: int = 1_000_000
+    """The base policy's own seed, so that every run of a comparison steers the same policy."""
+
+    def __post_init__(self) -> None:
+        for name in ("horizon", "demonstrations"):
+            check_int(name, getattr(self, name), 1)
+        check_int("updates", self.updates, 10)
+        check_number("noise", self.noise, 0)
+
+
+@dataclass(frozen=True)
+class SacConfig:
+    """SAC on the latent. The defaults are DSRL's."""
+
+    updates: int = 20
+    """Gradient steps per chunk."""
+    warmup: int = 500
+    """Chunks of Gaussian noise before the first update."""
+    batch_size: int = 256
+    critics: int = 10
+    hidden: tuple[int, ...] = (128, 128, 128)
+    actor_learning_rate: float = 1e-4
+    critic_learning_rate: float = 3e-4
+    tau: float = 0.005
+    initial_temperature: float = 1.0
+    discount: float = 0.999
+    """Per env step. A chunk's discount, for the critics and the shaping alike, is this to the power of its length."""
+    state_scale: float = 1.0
+    """Multiplies the state before the networks see it."""
+    latent: Literal["repeated", "full"] = "repeated"
+    bound: float = 1.0
+    """The latent lies in [-bound, bound]."""
+
+    def __post_init__(self) -> None:
+        for name in ("updates", "batch_size", "critics"):
+            check_int(name, getattr(self, name), 1)
+        check_int("warmup", self.warmup, 0)
+        check_number("discount", self.discount, 0, 1)
+
+
+@dataclass(frozen=True)
+class RobotRun:
+    """DSRL-SAC on a robot task."""
+
+    env: Literal["fetch", "libero"] = "fetch"
+    suite: str = "libero_90"
+    task: int | str = 48
+    """LIBERO's task, by index or name."""
+    policy: str | None = None
+    """A LeRobot π0 checkpoint, or a small flow policy's .safetensors file. Unset: clone one from the script."""
+    chunk: int = 20
+    """Actions that π0 runs per query."""
+    reward: Literal["verifier", "sparse", "clock", "oracle"] = "verifier"
+    """clock ignores the pixels, as a control. oracle reads Fetch's simulator state."""
+    fit_rollouts: int = 0
+    """Fit the verifier's read-out on this many scripted rollouts first. 0 uses the model as it is."""
+    form: Form = ShapingConfig.form
+    """cost: add weight × (ρ − 1) to every rollout. paper: add weight × ρ to successful ones; paper-all: to all.
+    potential: add weight × (γρ′ − ρ)."""
+    weight: float = ShapingConfig.weight
+    """The paper's λ."""
+    frames: int = ShapingConfig.frames
+    """Frames scored per rollout."""
+    image_size: int = 256
+    """Of the frames that the verifier is shown."""
+    steps: int = 50_000
+    """Env steps, counting each chunk at its full length."""
+    evaluations: int = 20
+    """Evenly spaced, after one at the start. Each also writes a checkpoint."""
+    evaluation_episodes: int = 20
+    targets: tuple[float, ...] = (0.2, 0.3, 0.4, 0.5, 0.6)
+    """Success rates at which `compare` measures sample efficiency."""
+    envs: int = 1
+    """More than one run in worker processes."""
+    repeatable: bool = False
+    """Wait for the verifier after each episode, so that a seed always gives the same run."""
+    record: bool = False
+    """Save every training rollout, for `audit`, `fit` and `relabel`."""
+    loggers: tuple[Literal["csv", "tensorboard", "wandb"], ...] = ("csv",)
+    seed: int = 0
+    verifier: VerifierConfig = field(default_factory=VerifierConfig)
+    sac: SacConfig = field(default_factory=SacConfig)
+    flow: FlowConfig = field(default_factory=FlowConfig)
+
+    def __post_init__(self) -> None:
+        for name in ("chunk", "steps", "evaluations", "evaluation_episodes", "envs"):
+            check_int(name, getattr(self, name), 1)
+        for name in ("fit_rollouts", "seed"):
+            check_int(name, getattr(self, name), 0)
+        ShapingConfig(self.weight, self.form, self.sac.discount, self.frames)

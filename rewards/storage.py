@@ -1,0 +1,41 @@
+"""Write files so that a kill leaves the old one or the new one, and check the versions of stored ones."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=1, allow_nan=False, default=str) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    check_version(path, stored.get("format_version"), version)
+    return stored
+
+
+def check_version(source: object, found: object, known: int) -> None:
+    if found != known:
+        raise ValueError(
+            f"{source} has format version {found}, and this verifier-rl reads version {known}. Upgrade it."
+        )

@@ -1,0 +1,52 @@
+"""Run a chunk of actions per step, and look through cameras only between chunks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from verifier_rl.configs.checks import check_int
+from verifier_rl.wrappers.camera import Observation
+
+
+class ActionChunks(gym.Wrapper[Any, Any, Any, Any]):
+    """The action is `steps` of the env's actions. As in DSRL, a chunk costs 1 unless it ends the episode in success.
+
+    An episode ends when the env ends it or reports `info["is_success"]`. The env's summed reward is `info["env_reward"]`.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], steps: int) -> None:
+        super().__init__(env)
+        check_int("steps", steps, 1)
+        if not isinstance(env.action_space, spaces.Box):
+            raise ValueError(f"Action chunks need a Box action space, not {env.action_space}")
+        self._limits = env.action_space.low, env.action_space.high
+        self.action_space = gym.vector.utils.batch_space(env.action_space, steps)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for single in np.clip(action, *self._limits):
+            observation, reward, terminated, truncated, info = self.env.step(single)
+            total += float(reward)
+            success = bool(info.get("is_success", False))
+            if success or terminated or truncated:
+                break
+        if terminated and "is_success" not in info:
+            raise ValueError('The env ended an episode without info["is_success"], which DSRL\'s reward is made from')
+        return observation, success - 1.0, terminated or success, truncated, info | {"env_reward": total}
+
+
+class Cameras(gym.ObservationWrapper[Observation, Any, Observation]):
+    """Add the named cameras' upright images to each observation of a LIBERO or Fetch env."""
+
+    def __init__(self, env: gym.Env[Observation, Any], names: Sequence[str], size: int = 256) -> None:
+        super().__init__(env)
+        self._names, self._size, self._camera = names, size, env.get_wrapper_attr("camera")
+        images = {name: spaces.Box(0, 255, (size, size, 3), np.uint8) for name in names}
+        assert isinstance(env.observation_space, spaces.Dict)
+        self.observation_space = spaces.Dict({**env.observation_space.spaces, **images})
+
+    def observation(self, observation: Observation) -> Observation:
+        return observation | {name: self._camera(name, self._size) for name in self._names}

@@ -1,0 +1,69 @@
+"""Fetch pick-and-place, as an episodic task with an instruction and a close camera."""
+
+import contextlib
+import io
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from verifier_rl.configs.checks import check_choice
+from verifier_rl.rewards.errors import needs_extra
+from verifier_rl.wrappers.camera import CameraEnv, Observation, Snapshot, choose_renderer
+
+_TABLE_CENTRE = (1.34, 0.75, 0.55)
+
+
+class FetchEnv(CameraEnv):
+    """Gymnasium-Robotics' `FetchPickAndPlace`. The reward is 1 on success, which ends the episode, and otherwise 0.
+
+    `state` is the hand's position, the block's and the goal's offsets from it, and the two finger joints.
+    The camera `hand` moves with the gripper, as a wrist camera does; `table` stands still.
+    """
+
+    instruction = "pick up the black block and bring it to the red ball"
+
+    def __init__(self, render_mode: str | None = "rgb_array", image_size: int = 256, camera: str = "hand") -> None:
+        choose_renderer()
+        with needs_extra("fetch"), contextlib.redirect_stderr(io.StringIO()):  # It prints news of other envs.
+            from gymnasium_robotics.envs.fetch.pick_and_place import MujocoFetchPickAndPlaceEnv
+
+        self.inner: Any = MujocoFetchPickAndPlaceEnv()
+        super().__init__(self.inner.model, self.inner.data, render_mode, image_size)
+        self.main_camera = camera
+        self.action_space = spaces.Box(-1, 1, (4,), np.float32)
+        self.observation_space = spaces.Dict({"state": spaces.Box(-np.inf, np.inf, (11,))})
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        while True:  # One start in 25 has the block on its goal already.
+            raw, _ = self.inner.reset(seed=int(self.np_random.integers(2**32)))
+            if not self.inner._is_success(raw["achieved_goal"], raw["desired_goal"]):
+                break
+        self.inner._render_callback()  # Moves the red ball to the goal.
+        return _observe(raw), {}
+
+    def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        raw, _, _, _, info = self.inner.step(np.asarray(action))
+        success = bool(info["is_success"])
+        return _observe(raw), float(success), success, False, {"is_success": success}
+
+    def snapshot(self) -> Snapshot:
+        return super().snapshot() | {"hand": self.data.site("robot0:grip").xpos.copy()}
+
+    def _viewpoint(self, name: str, state: Snapshot) -> Any:
+        import mujoco
+
+        check_choice("camera", name, ("hand", "table"))
+        camera = mujoco.MjvCamera()
+        camera.lookat[:], camera.distance = (state["hand"], 0.7) if name == "hand" else (_TABLE_CENTRE, 1.0)
+        camera.azimuth, camera.elevation = 180, -35
+        return camera
+
+
+def _observe(raw: dict[str, Any]) -> Observation:
+    hand, fingers = raw["observation"][:3], raw["observation"][9:11]
+    parts = [hand, raw["achieved_goal"] - hand, raw["desired_goal"] - hand, fingers]
+    return {"state": np.concatenate(parts, dtype=np.float32)}

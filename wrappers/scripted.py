@@ -1,0 +1,94 @@
+"""Scripted controllers, whose demonstrations train the small flow policy."""
+
+from collections.abc import Generator, Iterator
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+
+from verifier_rl.rewards.evidence import Floats
+from verifier_rl.wrappers.camera import Observation
+from verifier_rl.wrappers.fetch import FetchEnv
+from verifier_rl.wrappers.libero import LiberoEnv
+
+Fault = Literal["miss", "drop", "wrong"]
+Script = Generator[Floats, Observation, None]
+
+_DRIFT_STEPS = 5
+
+
+def demonstrate(
+    env: gym.Env[Observation, Any], seed: int, noise: float = 0.0, fault: Fault | None = None
+) -> Iterator[tuple[Observation, Floats, dict[str, Any]]]:
+    """Run one episode, yielding each observation, the action taken there and the resulting info.
+
+    `noise` is the deviation of a push on the action, redrawn every few steps. A `fault` makes the script grasp beside
+    the object, let go of it on the way, or (in LIBERO) take another one.
+    """
+    rng, base = np.random.default_rng(seed), env.unwrapped
+    observation, _ = env.reset(seed=seed)
+    if isinstance(base, FetchEnv):
+        script, pushed = _fetch(observation, rng, fault), [1, 1, 1, 1]
+    elif isinstance(base, LiberoEnv):
+        script, pushed = _libero(base, observation, rng, fault), [1, 1, 1, 0, 0, 0, 0]
+    else:
+        raise ValueError(f"There is no scripted controller for {base}")
+    action, step = next(script), 0
+    while True:
+        if step % _DRIFT_STEPS == 0:
+            push = rng.normal(0, noise, len(pushed)) * pushed
+        action = np.clip(np.clip(action, -1, 1) + push, -1, 1)
+        following, _, terminated, truncated, info = env.step(action)
+        yield observation, action, info
+        if terminated or truncated:
+            return
+        observation, step = following, step + 1
+        action = script.send(observation)
+
+
+def _beside(rng: np.random.Generator, distance: float) -> Floats:
+    angle = rng.uniform(0, 2 * np.pi)
+    return distance * np.array([np.cos(angle), np.sin(angle), 0])
+
+
+def _fetch(observation: Observation, rng: np.random.Generator, fault: Fault | None) -> Script:
+    if fault == "wrong":
+        raise ValueError("Fetch has only one object")
+    error = _beside(rng, 0.09 * (fault == "miss"))
+    carried = 0
+    while True:
+        block, goal, fingers = np.split(observation["state"][3:], [3, 6])
+        block = block + error
+        if fault == "drop" and carried > 1:
+            action = [*(8 * goal), 1]
+        elif np.linalg.norm(block) < 0.025 and fingers.sum() < 0.056:
+            action, carried = [*(5 * (goal - block)), -1], carried + 1
+        elif np.linalg.norm(block) < 0.018:
+            action = [*(8 * block), -1]
+        else:
+            action = [*(8 * (block + np.array([0, 0, min(0.06, 1.5 * np.linalg.norm(block[:2]))]))), 1]
+        observation = yield np.array(action)
+
+
+def _libero(env: LiberoEnv, observation: Observation, rng: np.random.Generator, fault: Fault | None) -> Script:
+    """Waypoints for tasks that put one upright object into a container."""
+    places = dict(zip(env.object_names, observation["objects"].reshape(-1, 3), strict=True))
+    wanted = env.inner.obj_of_interest
+    if len(wanted) != 2 or not set(wanted) <= set(places):
+        raise ValueError(f"The scripted controller puts one object into a container, and cannot {env.instruction!r}")
+    name = str(rng.choice([name for name in places if name not in wanted])) if fault == "wrong" else wanted[0]
+    grasp = places[name] + [0, 0, 0.03 if name == wanted[0] else 0.005] + _beside(rng, 0.07 * (fault == "miss"))
+    lifted = grasp + np.array([0, 0, 0.22])
+    over = np.array([*places[wanted[1]][:2], lifted[2]])
+    release = lifted + (over - lifted) * rng.uniform(0, 0.4) if fault == "drop" else over - [0, 0, 0.1]
+    waypoints = [(grasp + np.array([0, 0, 0.1]), -1, 0), (grasp, -1, 0), (grasp, 1, 10), (lifted, 1, 0)]
+    waypoints += [(release, 1, 0)] if fault == "drop" else [(over, 1, 0), (release, 1, 0)]
+    waypoints += [(release, -1, 15)]
+    for target, grip, wait in waypoints:
+        for step in range(60):
+            offset = target - observation["state"][:3]
+            if step >= wait and np.linalg.norm(offset) < 0.015:
+                break
+            observation = yield np.array([*(12 * offset), 0, 0, 0, grip])
+    while True:
+        observation = yield np.array([*(12 * (over - observation["state"][:3])), 0, 0, 0, -1])
