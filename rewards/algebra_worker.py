@@ -1,0 +1,71 @@
+"""The worker process behind `algebra.equivalent`: a JSON pair per line in, and one byte out: 1, 0, or ? for bad gold."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, grader, parse, verify
+
+_ORPHAN_SECONDS = 30
+
+
+@lru_cache(maxsize=4096)
+def _parse(latex: str) -> Any:
+    found = parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None)
+    return found[0] if found else None
+
+
+def _clearly_differ(a: Any, b: Any) -> bool:
+    """Whether two expressions differ, relative to their size, at one arbitrary point."""
+    try:
+        if a.has(sympy.UnevaluatedExpr) or b.has(sympy.UnevaluatedExpr):  # A percentage may match with or without its sign.
+            return False
+        symbols = sorted(a.free_symbols | b.free_symbols, key=str)
+        point = {symbol: sympy.Rational(137 + 31 * index, 101) for index, symbol in enumerate(symbols)}
+        x, y = (side.evalf(40, subs=point) for side in (a, b))
+        tolerance = 1e-5 if a.has(sympy.Float) or b.has(sympy.Float) else 1e-30
+        # A value without precision is a zero that was not simplified.
+        if not all(part.is_comparable for side in (x, y) for part in side.as_real_imag()):
+            return False
+        return bool(abs(x - y) > tolerance * max(abs(x), abs(y)))
+    except Exception:  # Sets, matrices and the like: math-verify takes them apart and comes back here.
+        return False
+
+
+def _veto(name: str) -> None:
+    """math-verify rounds to six decimals, so it takes all tiny values for equal, and it simplifies even hopeless pairs."""
+    original = getattr(grader, name)
+    setattr(grader, name, lambda a, b, *rest: not _clearly_differ(a, b) and original(a, b, *rest))
+
+
+def _answer(given: str | None, expected: str) -> bytes:
+    if (gold := _parse(expected)) is None:
+        return b"?"
+    if given is None or (guess := _parse(given)) is None:
+        return b"0"
+    return b"1" if verify(gold, guess, timeout_seconds=None) else b"0"
+
+
+def main() -> None:
+    replies = os.dup(1)
+    os.dup2(2, 1)  # Whatever a library prints stays out of the replies.
+    logging.disable(logging.CRITICAL)
+    _veto("sympy_numeric_eq")
+    _veto("sympy_symbolic_eq")
+    _answer(r"\frac{x}{2}", r"\sqrt{2}")  # Builds the parser's tables outside any time limit.
+    os.write(replies, b"1")
+    alarm = getattr(signal, "alarm", lambda seconds: 0)  # Ends a worker that is stuck when its parent is killed.
+    for line in sys.stdin:
+        alarm(_ORPHAN_SECONDS)
+        reply = _answer(*json.loads(line))
+        alarm(0)
+        os.write(replies, reply)
+
+
+if __name__ == "__main__":
+    main()
