@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,19 +13,19 @@ import sympy
 from math_verify import LatexExtractionConfig, grader, parse, verify
 
 _ORPHAN_SECONDS = 30
+# Its own removal of units takes the c from "a + b + c". Ours has run by now.
+_EXTRACTION = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
 
 
 @lru_cache(maxsize=4096)
 def _parse(latex: str) -> Any:
-    found = parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None)
+    found = parse(f"\\boxed{{{latex}}}", [_EXTRACTION], "no_fallback", "first_match", parsing_timeout=None)
     return found[0] if found else None
 
 
 def _clearly_differ(a: Any, b: Any) -> bool:
     """Whether two expressions differ, relative to their size, at one arbitrary point."""
     try:
-        if a.has(sympy.UnevaluatedExpr) or b.has(sympy.UnevaluatedExpr):  # A percentage may match with or without its sign.
-            return False
         symbols = sorted(a.free_symbols | b.free_symbols, key=str)
         point = {symbol: sympy.Rational(137 + 31 * index, 101) for index, symbol in enumerate(symbols)}
         x, y = (side.evalf(40, subs=point) for side in (a, b))

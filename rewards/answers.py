@@ -10,6 +10,7 @@ from verifier_rl.rewards.latex import MAX_ANSWER_LENGTH, after_thinking, gold_an
 
 _DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)")
 _FRACTION = re.compile(r"(-?)(?:\\frac\{(\d+)\}\{(\d+)\}|\\frac(\d)(\d)|(\d+)/(\d+))")
+_PERCENT = re.compile(r"\s*\\?%$")
 _IN_BASE = re.compile(r"(-?[\dA-Z.]*\d[\dA-Z.]*)_\{?(\d+)\}?")
 
 
@@ -40,12 +41,19 @@ def readable(gold: object) -> bool:
 
 
 def _readable(expected: str) -> bool:
+    expected = _PERCENT.sub("", expected)
     return _rational(expected) is not None or _in_base(expected) is not None or equivalent(None, expected) is not None
 
 
 def _same(given: str, expected: str) -> bool | None:
     if given == expected:
         return bool(expected) or None
+    (bare_given, ours_percent), (bare_expected, theirs_percent) = _PERCENT.subn("", given), _PERCENT.subn("", expected)
+    if ours_percent or theirs_percent:  # 10% is 0.1, and also the answer 10 to "what percentage?".
+        hundredth = r"\frac{{{}}}{{100}}".format
+        return _same(bare_given, bare_expected) or _same(
+            hundredth(bare_given) if ours_percent else given, hundredth(bare_expected) if theirs_percent else expected
+        )
     ours, theirs = _in_base(given), _in_base(expected)
     if ours and theirs:
         return ours == theirs
@@ -58,7 +66,7 @@ def _same(given: str, expected: str) -> bool | None:
 
 
 def _in_base(text: str) -> tuple[str, ...] | None:
-    match = _IN_BASE.fullmatch(re.sub(r"\\text\{(\w+)\}| ", r"\1", text))
+    match = _IN_BASE.fullmatch(re.sub(r"\\text\{(\w+)\}| ", r"\1", text.rpartition("=")[2]))
     return match and match.groups()
 
 

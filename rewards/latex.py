@@ -17,6 +17,12 @@ _SYMBOLS = str.maketrans(
     }
 )
 _PLAIN_WORDS = re.compile(r"(\\(?:text|mbox|mathrm)\w*\{[^{}]*\})|(?<![\\a-zA-Z])(pi|sqrt|sin|cos|tan|log|ln|inf(?:inity|ty)?)(?![a-zA-Z])")
+_UNIT = re.compile(
+    r"(?<=[\d})i])(?:\s|\\[ ,;]|~)*"
+    r"(?:\\(?:text|mbox|mathrm)\w*\{(?P<text>[a-zA-Z ./-]+)\}|(?<= )(?P<plain>[ckm]m|kg|ft|[a-z]{4,}(?: [a-z]{3,})?))"
+    r"(?:\^\{?[23]\}?)?$"
+)
+_NOT_A_UNIT = re.compile(r"hundred|thousand|illion|\b[ap]\.? ?m\b|^\s*[ie]\s*$", re.IGNORECASE)
 
 
 def after_thinking(response: str) -> str:
@@ -66,7 +72,11 @@ def normalise(answer: str) -> str:
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)\s*(?=\d{3}(?!\d))", "", text)
     text = re.sub(r"\\(?:left|right|displaystyle)(?![a-zA-Z])|\\!|\\?\$|^\\[(\[]|\\[)\]]$", "", text.strip())
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
-    return " ".join(text.split()).rstrip(".,")
+    text = re.sub(r"\\frac(\\pi) ?(\d)", r"\\frac{\1}{\2}", text)
+    text = re.sub(r"(?<=[a-z]) \{", "{", " ".join(text.split())).rstrip(".,")
+    text = re.sub(r"^\\text\w*\{ ?(\(?[A-Z]\)?(?:, ?\(?[A-Z]\)?)+) ?\}$", r"\1", text)  # Several choices.
+    unit = _UNIT.search(text)
+    return text[: unit.start()] if unit and not _NOT_A_UNIT.search(unit["text"] or unit["plain"]) else text
 
 
 def _brace_root(text: str) -> str:
