@@ -1,5 +1,7 @@
 """Settings of a verifier."""
 
+import os
+import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -9,6 +11,7 @@ LETTERS = "ABCDEFGHIJKLMNOPQRST"
 
 Readout = Literal["strengths", "wins"]
 Schedule = Literal["pivots", "ring"]
+Api = Literal["auto", "vllm", "sglang", "llamacpp", "openai"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -17,7 +20,7 @@ class VerifierConfig:
     """Which model judges, and how its scores are read."""
 
     model: str | None = None
-    """A Hub id or a folder."""
+    """A Hub id or a folder; with base_url, the name that the server knows; or gemini:NAME."""
     rubric: str | None = None
     """general, math, robot, code, or a TOML file. Unset: robot for progress over frames, otherwise general."""
     criteria: int | tuple[str, ...] | None = None
@@ -52,10 +55,34 @@ class VerifierConfig:
     """auto is bfloat16 on a GPU and float32 on a CPU."""
     batch_tokens: int | None = None
     """The memory budget: tokens in one forward pass. Unset: 8,192 on a GPU and 1,024 on a CPU."""
+    cache: str | None = None
+    """A SQLite file that keeps every read, across runs and processes."""
+    base_url: str | None = None
+    """An OpenAI-compatible API, such as http://localhost:8000/v1."""
+    api: Api = "auto"
+    """Which server that is. auto asks it."""
+    key_variable: str | None = None
+    """The environment variable that holds the key. OpenAI's and Gemini's own are used only for their own hosts."""
+    extra_body: str | None = None
+    """A JSON object to add to each request to base_url."""
+    analyst: str | None = None
+    """Two-stage mode: this model writes the analysis, and needs no logprobs. It is named as model is."""
+    analyst_url: str | None = None
+    analyst_key_variable: str | None = None
+    concurrency: int = 32
+    """Requests in flight."""
+    timeout: float = 120.0
+    """Seconds for one try at a request."""
+    retries: int = 6
+    """The SDK's further tries, with growing waits that come to about 20 seconds."""
+    prices: tuple[float, float] = (0.0, 0.0)
+    """Per million tokens sent to a server, and per million that it writes."""
+    max_cost: float | None = None
+    """Send no request that would take the cost past this."""
 
     def __post_init__(self) -> None:
         check_int("granularity", self.granularity, 2, len(LETTERS))
-        for name in ("repeats", "analysis_tokens", "pivots"):
+        for name in ("repeats", "analysis_tokens", "pivots", "concurrency"):
             check_int(name, getattr(self, name), 1)
         check_int("image_size", self.image_size, 32)
         check_int("seed", self.seed, 0)
@@ -66,6 +93,23 @@ class VerifierConfig:
         check_choice("schedule", self.schedule, get_args(Schedule))
         check_choice("readout", self.readout, get_args(Readout))
         check_choice("dtype", self.dtype, get_args(Precision))
+        check_choice("api", self.api, get_args(Api))
+        check_int("retries", self.retries, 0)
+        check_number("timeout", self.timeout, 1e-3)
+        if self.max_cost is not None:
+            check_number("max_cost", self.max_cost, 0)
+            if not any(self.prices):
+                raise ValueError("max_cost needs prices. With prices=(1, 1), it counts millions of tokens.")
+        for url in (self.base_url, self.analyst_url):
+            if url is not None and not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", url):
+                raise ValueError("A URL must look like http://host:port/v1, with no key, user or query in it")
+        for variable in (self.key_variable, self.analyst_key_variable):
+            if variable is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
+                raise ValueError("A key variable is the upper-case name of an environment variable, not the key")
+        if self.analyst is not None:
+            object.__setattr__(self, "analysis", True)
+        if self.cache is not None:
+            object.__setattr__(self, "cache", os.fspath(self.cache))
         if not isinstance(self.criteria, int | None):
             names = (self.criteria,) if isinstance(self.criteria, str) else tuple(self.criteria)
             object.__setattr__(self, "criteria", names)

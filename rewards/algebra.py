@@ -81,7 +81,7 @@ def _slots(pid: int) -> queue.LifoQueue[_Worker | None]:
 
 @lru_cache(maxsize=65536)
 def equivalent(given: str | None, expected: str) -> bool | None:
-    """Whether two LaTeX answers are equal, or None if `expected` cannot be read. With no `given`, only that is tried."""
+    """Whether two LaTeX answers are equal, or None if `expected` cannot be read. With no `given`, it is only read."""
     slots = _slots(os.getpid())
     worker = slots.get()
     try:

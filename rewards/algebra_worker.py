@@ -1,4 +1,4 @@
-"""The worker process behind `algebra.equivalent`: a JSON pair per line in, and one byte out: 1, 0, or ? for bad gold."""
+"""The process behind `algebra.equivalent`: a JSON pair per line in, and one byte out: 1, 0, or ? for bad gold."""
 
 import json
 import logging
@@ -14,7 +14,9 @@ from math_verify import LatexExtractionConfig, grader, parse, verify
 
 _ORPHAN_SECONDS = 30
 # Its own removal of units takes the c from "a + b + c". Ours has run by now.
-_EXTRACTION = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
+_EXTRACTION = LatexExtractionConfig(
+    normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+)
 
 
 @lru_cache(maxsize=4096)
@@ -39,7 +41,7 @@ def _clearly_differ(a: Any, b: Any) -> bool:
 
 
 def _veto(name: str) -> None:
-    """math-verify rounds to six decimals, so it takes all tiny values for equal, and it simplifies even hopeless pairs."""
+    """math-verify rounds to six decimals, so all tiny values are equal to it, and it simplifies hopeless pairs."""
     original = getattr(grader, name)
     setattr(grader, name, lambda a, b, *rest: not _clearly_differ(a, b) and original(a, b, *rest))
 

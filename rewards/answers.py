@@ -60,7 +60,11 @@ def _same(given: str, expected: str) -> bool | None:
     if ours or theirs:  # The problem names the base, so one side may leave it out.
         return (ours[0] if ours else given) == (theirs[0] if theirs else expected)
     a, b = _rational(given), _rational(expected)
-    if a is not None and b is not None and (a == b or ("." in given) == ("." in expected) or abs(a - b) > abs(b) / 1000):
+    if (
+        a is not None
+        and b is not None
+        and (a == b or ("." in given) == ("." in expected) or abs(a - b) > abs(b) / 1000)
+    ):
         return a == b
     return equivalent(given, expected)
 

@@ -11,6 +11,10 @@ class VerifierError(RuntimeError):
     """A score could not be obtained. Batch calls return one in place of each result that is unknown."""
 
 
+class FatalVerifierError(VerifierError):
+    """Trying again cannot help: a wrong key or model, an API without logprobs, or the spending cap."""
+
+
 def known(result: T | VerifierError) -> T:
     """The result, or its error raised."""
     if isinstance(result, VerifierError):

@@ -16,7 +16,9 @@ _SYMBOLS = str.maketrans(
         **{"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]", "∅": r"\emptyset "},
     }
 )
-_PLAIN_WORDS = re.compile(r"(\\(?:text|mbox|mathrm)\w*\{[^{}]*\})|(?<![\\a-zA-Z])(pi|sqrt|sin|cos|tan|log|ln|inf(?:inity|ty)?)(?![a-zA-Z])")
+_PLAIN_WORDS = re.compile(
+    r"(\\(?:text|mbox|mathrm)\w*\{[^{}]*\})|(?<![\\a-zA-Z])(pi|sqrt|sin|cos|tan|log|ln|inf(?:inity|ty)?)(?![a-zA-Z])"
+)
 _UNIT = re.compile(
     r"(?<=[\d})i])(?:\s|\\[ ,;]|~)*"
     r"(?:\\(?:text|mbox|mathrm)\w*\{(?P<text>[a-zA-Z ./-]+)\}|(?<= )(?P<plain>[ckm]m|kg|ft|[a-z]{4,}(?: [a-z]{3,})?))"
@@ -63,7 +65,9 @@ def normalise(answer: str) -> str:
     """LaTeX, whether the answer came as LaTeX, Unicode or plain text."""
     text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda run: f"^{{{run.group()}}}", answer)
     text = re.sub("[₀-₉]+", lambda run: f"_{{{run.group()}}}", text)
-    text = re.sub("[¼-¾⅐-⅞]", lambda c: r"\frac{%s}{%s}" % tuple(unicodedata.normalize("NFKC", c.group()).split("⁄")), text)  # noqa: UP031
+    text = re.sub(
+        "[¼-¾⅐-⅞]", lambda c: r"\frac{%s}{%s}" % tuple(unicodedata.normalize("NFKC", c.group()).split("⁄")), text
+    )
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS).replace("**", "^")
     text = re.sub("[α-ω]", lambda c: f"\\{unicodedata.name(c.group()).split()[-1].lower().replace('md', 'mbd')} ", text)
     text = _PLAIN_WORDS.sub(lambda m: m[1] or "\\" + ("infty" if m[2].startswith("inf") else m[2]) + " ", text)

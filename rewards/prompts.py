@@ -15,6 +15,9 @@ from verifier_rl.rewards.evidence import Content, Part
 
 Kind = Literal["score", "compare", "progress"]
 
+GRADE_NOW = "Now reply with only the score tags."
+"""Follows the analysis on an API that cannot continue the model's own turn."""
+
 _OWN_TAG = re.compile(r"<(?=\s*(?:/\s*)?(?:task|step|criterion|(?:candidate|score)(?:[\W_]?[ab])?)\b)", re.IGNORECASE)
 _SUBJECTS: dict[Kind, str] = {
     "score": "The task and one candidate follow.",
@@ -71,7 +74,7 @@ def block(tag: str, content: Content) -> Content:
     parts: list[Part] = [f"<{tag}>\n"]
     for is_text, run in groupby(content, key=lambda part: isinstance(part, str)):
         if is_text:
-            parts[-1] = _append(str(parts[-1]), _escape("\n".join(map(str, run))))
+            parts[-1] = _append(str(parts[-1]), escape("\n".join(map(str, run))))
         else:
             for image in run:
                 parts += [image, "\n"]
@@ -86,5 +89,6 @@ def _append(text: str, line: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
+    """The text, with none of the prompt's own tags in it."""
     return _OWN_TAG.sub("&lt;", text)

@@ -3,7 +3,7 @@
 import os
 import uuid
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields, replace
 from functools import cached_property
 from itertools import islice
@@ -13,6 +13,7 @@ from verifier_rl.configs.checks import check_choice
 from verifier_rl.configs.rubrics import Rubric, load_rubric
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Backend, Memory, Usage
+from verifier_rl.rewards.backends.costs import CountingBackend
 from verifier_rl.rewards.backends.opening import open_backend
 from verifier_rl.rewards.errors import VerifierError, known
 from verifier_rl.rewards.evidence import Content, Evidence, Frame, as_content, as_contents
@@ -30,7 +31,8 @@ _LOADED: weakref.WeakValueDictionary[str, Backend] = weakref.WeakValueDictionary
 class Verifier:
     """Scores in [0, 1] from a model's distribution over the letters A (best) to T (worst).
 
-    `model` is a Hub id, a folder, or a back end. `settings` are the fields of `VerifierConfig`. A call for one result
+    `model` is a Hub id, a folder, or a back end. `settings` are the fields of `VerifierConfig`.
+    `api_key` is kept only in memory; `key_variable` also works in other processes. A call for one result
     raises `VerifierError` when it is unknown; a `*_many` call returns that error in the result's place.
     """
 
@@ -39,6 +41,7 @@ class Verifier:
         model: str | os.PathLike[str] | Backend,
         *,
         rubric: str | os.PathLike[str] | Rubric | None = None,
+        api_key: str | None = None,
         **settings: Any,
     ) -> None:
         for name in settings:
@@ -50,7 +53,7 @@ class Verifier:
         self.rubric = rubric and rubric.select(self.config.criteria)
         if isinstance(model, str | os.PathLike):
             self.config = replace(self.config, model=os.fspath(model))
-            model = open_backend(self.config)
+            model = open_backend(self.config, api_key)
         self._key = uuid.uuid4().hex
         self.backend = _LOADED[self._key] = model
 
@@ -63,6 +66,12 @@ class Verifier:
             raise ValueError("The verifier's settings name no model")
         return cls(backend or model, **settings)
 
+    def with_settings(self, **settings: Any) -> "Verifier":
+        """The same loaded model, read with other settings such as `granularity` or `analysis`."""
+        other = Verifier(**asdict(self.config) | {"model": self.backend, "rubric": self.rubric} | settings)
+        other.config = replace(other.config, model=self.config.model)
+        return other
+
     @cached_property
     def backend(self) -> Backend:
         """Set on construction. Only an unpickled verifier gets here, on its first use."""
@@ -74,15 +83,19 @@ class Verifier:
     def usage(self) -> Usage:
         return self.backend.usage
 
+    def estimate(self, job: Callable[["Verifier"], object]) -> Usage:
+        """What `job(verifier)` would cost on a server with an empty cache. No model is asked."""
+        counter = CountingBackend(self.config)
+        job(self.with_settings(model=counter))
+        return counter.usage
+
     def score(self, task: Evidence, candidate: Evidence) -> float:
         """How good one candidate is."""
         return known(self.score_many([(task, candidate)])[0])
 
     def compare(self, task: Evidence, a: Evidence, b: Evidence) -> tuple[float, float]:
         """The scores of two candidates shown together, averaged over both slot orders."""
-        case = Case("compare", self._content(task, "task"), (self._content(a, "a"), self._content(b, "b")))
-        first, second = known(self._scorer.score([case], both_orders=True)[0]).tolist()
-        return first, second
+        return known(self.compare_many([(task, a, b)])[0])
 
     def rank(self, task: Evidence, candidates: Steps) -> Ranking:
         """Scores for a group of candidates, from a tournament of comparisons."""
@@ -99,6 +112,14 @@ class Verifier:
     def score_many(self, pairs: Iterable[tuple[Evidence, Evidence]]) -> list[float | VerifierError]:
         cases = [Case("score", self._content(task, "task"), (self._content(c, "candidate"),)) for task, c in pairs]
         return [value if isinstance(value, VerifierError) else value.item() for value in self._scorer.score(cases)]
+
+    def compare_many(
+        self, triples: Iterable[tuple[Evidence, Evidence, Evidence]], *, both_orders: bool = True
+    ) -> list[tuple[float, float] | VerifierError]:
+        content = self._content
+        cases = [Case("compare", content(task, "task"), (content(a, "a"), content(b, "b"))) for task, a, b in triples]
+        pairs = self._scorer.score(cases, both_orders=both_orders)
+        return [pair if isinstance(pair, VerifierError) else (pair.item(0), pair.item(1)) for pair in pairs]
 
     def rank_many(self, groups: Iterable[tuple[Evidence, Steps]]) -> list[Ranking | VerifierError]:
         return rank_groups(self._scorer, self._lists(groups, "candidates"))
@@ -128,7 +149,7 @@ class Verifier:
         return [(self._content(task, "task"), as_contents(values, name, size)) for task, values in inputs]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Settings only: weights never travel in a pickle."""
+        """Settings only: weights and keys never travel in a pickle."""
         return {"config": self.config, "rubric": self.rubric, "_key": self._key}
 
     def __repr__(self) -> str:

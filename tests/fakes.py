@@ -63,6 +63,8 @@ class Brightness:
 class NumberBackend:
     """Each candidate or step is the text of its own score. Slot A gets `bias` more."""
 
+    identity = {"model": "numbers"}  # noqa: RUF012
+
     def __init__(self, bias=0.0):
         self.usage, self.bias, self.batches = Usage(), bias, []
 

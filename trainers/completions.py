@@ -37,7 +37,10 @@ def read_completion(completion: Any, thinking_open: bool) -> tuple[str, str]:
             text = f"<think>{thinking}</think>{text}"
         elif thinking_open and "<think>" not in text and not {"reasoning_content", "thinking"} & message.keys():
             text = f"<think>{text}"
-        calls = [f"tool call: {json.dumps(call, ensure_ascii=False, default=str)}" for call in message.get("tool_calls") or ()]
+        calls = [
+            f"tool call: {json.dumps(call, ensure_ascii=False, default=str)}"
+            for call in message.get("tool_calls") or ()
+        ]
         turns.append("\n".join([text, *calls]))
         final = text
     return "\n".join(turns), final

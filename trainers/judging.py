@@ -1,17 +1,17 @@
 """Ask the verifier about one rank's share of a batch's groups."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from verifier_rl.configs.group_reward import GroupRewardConfig
-from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.foreign import ask_each, checked
 from verifier_rl.rewards.preference import LIMIT, standardise, tampers
+from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.completions import text_of
 from verifier_rl.trainers.outcomes import Row
 
@@ -30,7 +30,7 @@ class Verdict:
     preference: Floats
     scores: Floats | None = None
     """The verifier's scores of the completions that it read. None if it was not asked, or failed."""
-    failure: str | None = None
+    failure: VerifierError | None = None
 
     @property
     def level(self) -> bool:
@@ -46,21 +46,24 @@ class Share:
 
 def judge_groups(groups: Sequence[Sequence[Row]], verifier: Any, config: GroupRewardConfig) -> Share:
     """With no verifier, only the rules speak."""
-    usage = getattr(verifier, "usage", None)
-    before = asdict(usage) if isinstance(usage, Usage) else {}
+    before = replace(verifier.usage) if isinstance(verifier, Verifier) else None
     settled = _settle(groups, verifier) if config.settle_unknown and verifier is not None else {}
     verdicts = [Verdict(_correctness(group, settled), np.zeros(len(group))) for group in groups]
     if verifier is not None and config.weight:
         wanted = [pair for pair in zip(groups, verdicts, strict=True) if pair[1].level or not config.only_ties]
         _prefer(wanted, verifier, config.min_spread)
-    return Share(verdicts, {name: getattr(usage, name) - value for name, value in before.items()})
+    return Share(verdicts, asdict(verifier.usage.since(before)) if before else {})
 
 
 def _settle(groups: Sequence[Sequence[Row]], verifier: Any) -> dict[tuple[str, str], float]:
     disputes = list(dict.fromkeys(row.dispute for group in groups for row in group if row.dispute))
     questions = [(f"Give a final answer that means the same as this one: {gold}", given) for gold, given in disputes]
     scores = ask_each(verifier, "score", questions)
-    return {key: float(score > 0.5) for key, score in zip(disputes, scores, strict=True) if not isinstance(score, VerifierError)}
+    return {
+        key: float(score > 0.5)
+        for key, score in zip(disputes, scores, strict=True)
+        if not isinstance(score, VerifierError)
+    }
 
 
 def _correctness(group: Sequence[Row], settled: dict[tuple[str, str], float]) -> Floats:
@@ -84,7 +87,7 @@ def _prefer(groups: list[tuple[Sequence[Row], Verdict]], verifier: Any, min_spre
     for (group, verdict, honest), ranking in zip(asked, rankings, strict=True):
         scores = checked(getattr(ranking, "scores", ranking), len(honest), unit=False)
         if isinstance(scores, VerifierError):
-            verdict.failure = str(scores)
+            verdict.failure = scores
             continue
         read = {text: scores[n] for n, text in enumerate(honest) if n not in getattr(ranking, "too_long", ())}
         verdict.scores = np.array([read[row.shown] for row in group if row.shown in read])

@@ -95,7 +95,9 @@ def _with_reference(task: Any, reference: Any) -> Any:
     return f"{task}\n\n{note}" if isinstance(task, str) else [*task, note]
 
 
-def _ask_user(correctness: Callable[..., Any], finals: Sequence[str], golds: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+def _ask_user(
+    correctness: Callable[..., Any], finals: Sequence[str], golds: Sequence[Any], keywords: dict[str, Any]
+) -> list[Any]:
     """It is either a TRL reward function, or like `check_answer`."""
     if "completions" in inspect.signature(correctness).parameters:
         return list(correctness(**keywords))

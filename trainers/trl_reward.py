@@ -13,7 +13,7 @@ from verifier_rl.configs.checks import check_choice
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards import statistics
-from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.evidence import Floats
 from verifier_rl.trainers.completions import text_of
 from verifier_rl.trainers.judging import RankingVerifier, Share, Verdict, judge_groups
@@ -40,7 +40,7 @@ class VerifierReward:
         verifier: RankingVerifier | None = None,
         *,
         correctness: Callable[..., Any] | None = None,
-        self_judge: VerifierConfig = VerifierConfig(rubric="math"),  # noqa: B008
+        self_judge: VerifierConfig = VerifierConfig(rubric="math"),
         **settings: Any,
     ) -> None:
         for name in settings:
@@ -99,6 +99,10 @@ class VerifierReward:
                     log_metric(f"verifier/{name}", float(value))
         return list(rewards.ravel()[local].tolist())
 
+    def judge_of(self, trainer: Any) -> RankingVerifier | None:
+        """The verifier that judges for this trainer, once there is one."""
+        return self._judges.get(trainer, self.verifier)
+
     def _verifier(self, host: Host, size: int) -> RankingVerifier | None:
         if not ((self.config.weight and size > 1) or self.config.settle_unknown):
             return None
@@ -119,6 +123,9 @@ class VerifierReward:
         """A batch fails when most of its judged groups do. Every rank counts the same, so all stop together."""
         failures = [verdict.failure for verdict in verdicts if verdict.failure]
         worked = sum(verdict.scores is not None for verdict in verdicts)
+        for failure in failures:
+            if isinstance(failure, FatalVerifierError):
+                raise failure
         if failures:
             _log.warning("The verifier failed on %d groups, which get no preference: %s", len(failures), failures[-1])
         self._has_worked |= worked > 0
@@ -153,7 +160,10 @@ class VerifierReward:
             "correlation_with_correctness": _within_groups(preference[mixed], terms["correctness"][mixed]),
             "correlation_with_length": _within_groups(preference, lengths),
             "letter_mass": usage["mass"] / usage["reads"] if usage.get("reads") else None,
-            **{name: usage.get(name) for name in ("comparisons", "prompt_tokens", "computed_tokens", "generated_tokens")},
+            **{
+                name: usage.get(name)
+                for name in ("comparisons", "prompt_tokens", "computed_tokens", "generated_tokens")
+            },
         }
 
     def __getstate__(self) -> dict[str, Any]:

@@ -115,10 +115,14 @@ class CameraEnv(gym.Env[Observation, Any]):
         finally:
             self._shown = None
 
+    def shown(self) -> Snapshot:
+        """The state that `render` draws."""
+        return self._shown or self.snapshot()
+
     def camera(self, name: str, size: int) -> Frame:
         if self._renderer is None or self._renderer.size < size:
             self._renderer = Renderer(self.model, max(size, self.image_size), self.hidden_groups)
-        state = self._shown or self.snapshot()
+        state = self.shown()
         return self._renderer.draw(state, self._viewpoint(name, state), size)
 
     def render(self) -> Any:

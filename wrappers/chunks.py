@@ -14,7 +14,7 @@ from verifier_rl.wrappers.camera import Observation
 class ActionChunks(gym.Wrapper[Any, Any, Any, Any]):
     """The action is `steps` of the env's actions. As in DSRL, a chunk costs 1 unless it ends the episode in success.
 
-    An episode ends when the env ends it or reports `info["is_success"]`. The env's summed reward is `info["env_reward"]`.
+    An episode ends when the env ends it or reports `info["is_success"]`. The env's reward is in `info["env_reward"]`.
     """
 
     def __init__(self, env: gym.Env[Any, Any], steps: int) -> None:

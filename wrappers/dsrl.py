@@ -60,7 +60,7 @@ class Steering:
         return policy.act(observations, noise, tasks)[:, : policy.steps]
 
     def view(self, observation: Any) -> Any:
-        """Where the policy looks through cameras, the agent gets the first one's image, small, and the robot's state."""
+        """Where the policy looks through cameras, the agent gets the first image, small, and the robot's state."""
         if not self.policy.cameras:
             return observation
         image = PIL.Image.fromarray(observation[self.policy.cameras[0]]).resize((ACTOR_PIXELS, ACTOR_PIXELS))

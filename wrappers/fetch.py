@@ -1,4 +1,4 @@
-"""Fetch pick-and-place, as an episodic task with an instruction and a close camera."""
+"""Fetch pick-and-place, as an episodic task with an instruction and close cameras."""
 
 import contextlib
 import io
@@ -9,21 +9,31 @@ from gymnasium import spaces
 
 from verifier_rl.configs.checks import check_choice
 from verifier_rl.rewards.errors import needs_extra
+from verifier_rl.rewards.evidence import Frame
 from verifier_rl.wrappers.camera import CameraEnv, Observation, Snapshot, choose_renderer
 
-_TABLE_CENTRE = (1.34, 0.75, 0.55)
+_SITES = {"hand": "robot0:grip", "block": "object0", "goal": "target0"}
+# What each camera looks at, from how far, and its azimuth and elevation.
+_CAMERAS = {
+    "hand_front": ("hand", 0.3, 180, -10),
+    "hand_side": ("hand", 0.4, 90, -10),
+    "goal_front": ("goal", 0.6, 180, -20),
+    "goal_side": ("goal", 0.6, 90, -20),
+    "table": ("table", 1.0, 180, -35),
+}
 
 
 class FetchEnv(CameraEnv):
     """Gymnasium-Robotics' `FetchPickAndPlace`. The reward is 1 on success, which ends the episode, and otherwise 0.
 
     `state` is the hand's position, the block's and the goal's offsets from it, and the two finger joints.
-    The camera `hand` moves with the gripper, as a wrist camera does; `table` stands still.
+    The default picture, `mosaic`, has four views: two that move with the gripper and two aimed at the goal. One view
+    cannot show depth, which the task depends on. `table` is a single camera that stands still.
     """
 
     instruction = "pick up the black block and bring it to the red ball"
 
-    def __init__(self, render_mode: str | None = "rgb_array", image_size: int = 256, camera: str = "hand") -> None:
+    def __init__(self, render_mode: str | None = "rgb_array", image_size: int = 256, camera: str = "mosaic") -> None:
         choose_renderer()
         with needs_extra("fetch"), contextlib.redirect_stderr(io.StringIO()):  # It prints news of other envs.
             from gymnasium_robotics.envs.fetch.pick_and_place import MujocoFetchPickAndPlaceEnv
@@ -31,6 +41,7 @@ class FetchEnv(CameraEnv):
         self.inner: Any = MujocoFetchPickAndPlaceEnv()
         super().__init__(self.inner.model, self.inner.data, render_mode, image_size)
         self.main_camera = camera
+        self.model.vis.quality.offsamples = 0  # Antialiasing would triple the cost of rendering on a CPU.
         self.action_space = spaces.Box(-1, 1, (4,), np.float32)
         self.observation_space = spaces.Dict({"state": spaces.Box(-np.inf, np.inf, (11,))})
 
@@ -51,15 +62,22 @@ class FetchEnv(CameraEnv):
         return _observe(raw), float(success), success, False, {"is_success": success}
 
     def snapshot(self) -> Snapshot:
-        return super().snapshot() | {"hand": self.data.site("robot0:grip").xpos.copy()}
+        places = {name: self.data.site(site).xpos.copy() for name, site in _SITES.items()}
+        return super().snapshot() | places | {"table": (1.34, 0.75, 0.55)}
+
+    def camera(self, name: str, size: int) -> Frame:
+        check_choice("camera", name, ("mosaic", *_CAMERAS))
+        if name != "mosaic":
+            return super().camera(name, size)
+        views = [self.camera(view, (size + 1) // 2) for view in list(_CAMERAS)[:4]]
+        return np.vstack([np.hstack(views[:2]), np.hstack(views[2:])])[:size, :size]
 
     def _viewpoint(self, name: str, state: Snapshot) -> Any:
         import mujoco
 
-        check_choice("camera", name, ("hand", "table"))
         camera = mujoco.MjvCamera()
-        camera.lookat[:], camera.distance = (state["hand"], 0.7) if name == "hand" else (_TABLE_CENTRE, 1.0)
-        camera.azimuth, camera.elevation = 180, -35
+        target, camera.distance, camera.azimuth, camera.elevation = _CAMERAS[name]
+        camera.lookat[:] = state[target]
         return camera
 
 

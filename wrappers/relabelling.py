@@ -10,7 +10,7 @@ import numpy as np
 
 from verifier_rl.configs.checks import check_int
 from verifier_rl.rewards import statistics
-from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.rollouts import Relabelled, Rollout, relabel, with_curve
 from verifier_rl.wrappers.notes import Episode, Judge
@@ -77,7 +77,7 @@ class RelabelQueue(Generic[T]):
         self._failed.append(_Job(payload, Rollout("", np.zeros(0, np.uint8), env_rewards=np.zeros(steps)), None))
 
     def take(self, *, wait: bool = False) -> list[tuple[T, Relabelled]]:
-        """The episodes that are ready. It waits for the verifier if asked to, if repeatable, or if too many queue up."""
+        """The episodes that are ready. It waits for the rest if asked to, if repeatable, or if too many queue up."""
         ready: list[tuple[T, Relabelled]] = []
         while self._future or (self._waiting and self._judge):
             if self._future is None:
@@ -93,9 +93,9 @@ class RelabelQueue(Generic[T]):
 
     def lasting_failure(self) -> VerifierError | None:
         errors = [error for error in self._errors if error]
-        if len(errors) < (self.max_failures if self._recent else min(self.max_failures, _FIRST_FAILURES)):
-            return None
-        return self.failure()
+        limit = self.max_failures if self._recent else min(self.max_failures, _FIRST_FAILURES)
+        fatal = any(isinstance(error, FatalVerifierError) for error in errors)
+        return self.failure() if fatal or len(errors) >= limit else None
 
     def failure(self) -> VerifierError | None:
         """The latest cause, with how often the verifier has failed of late."""

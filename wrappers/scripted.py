@@ -1,14 +1,18 @@
 """Scripted controllers, whose demonstrations train the small flow policy."""
 
 from collections.abc import Generator, Iterator
+from itertools import cycle
 from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
+from tqdm import trange
 
 from verifier_rl.rewards.evidence import Floats
+from verifier_rl.rewards.rollouts import Rollout
 from verifier_rl.wrappers.camera import Observation
 from verifier_rl.wrappers.fetch import FetchEnv
+from verifier_rl.wrappers.film import Film
 from verifier_rl.wrappers.libero import LiberoEnv
 
 Fault = Literal["miss", "drop", "wrong"]
@@ -18,7 +22,7 @@ _DRIFT_STEPS = 5
 
 
 def demonstrate(
-    env: gym.Env[Observation, Any], seed: int, noise: float = 0.0, fault: Fault | None = None
+    env: gym.Env[Observation, Any], seed: int, noise: float = 0.0, fault: Fault | None = None, film: Film | None = None
 ) -> Iterator[tuple[Observation, Floats, dict[str, Any]]]:
     """Run one episode, yielding each observation, the action taken there and the resulting info.
 
@@ -34,11 +38,15 @@ def demonstrate(
     else:
         raise ValueError(f"There is no scripted controller for {base}")
     action, step = next(script), 0
+    if film:
+        film.shoot(0)
     while True:
         if step % _DRIFT_STEPS == 0:
             push = rng.normal(0, noise, len(pushed)) * pushed
         action = np.clip(np.clip(action, -1, 1) + push, -1, 1)
         following, _, terminated, truncated, info = env.step(action)
+        if film:
+            film.shoot(step + 1)
         yield observation, action, info
         if terminated or truncated:
             return
@@ -46,9 +54,33 @@ def demonstrate(
         action = script.send(observation)
 
 
+def scripted_rollouts(env: gym.Env[Observation, Any], count: int, seed: int, frames: int) -> list[Rollout]:
+    """Lightly disturbed episodes, of which three in ten are given a fault. Each is labelled by the simulator."""
+    faults: Iterator[Fault] = cycle(
+        ["miss", "drop"] if isinstance(env.unwrapped, FetchEnv) else ["wrong", "miss", "drop"]
+    )
+    rollouts = []
+    for index in trange(count, desc="Scripted rollouts", leave=False):
+        fault, film = next(faults) if index % 10 in (2, 5, 8) else None, Film(env, frames)
+        rewards = [float(info["is_success"]) for *_, info in demonstrate(env, seed + index, 0.1, fault, film)]
+        steps, pictures = film.develop()
+        task, success, name = (
+            env.get_wrapper_attr("instruction"),
+            bool(rewards[-1]),
+            f"{seed + index}-{fault or 'clean'}",
+        )
+        rollouts.append(Rollout(task, pictures, success, steps, np.array(rewards), success, name))
+    return rollouts
+
+
 def _beside(rng: np.random.Generator, distance: float) -> Floats:
     angle = rng.uniform(0, 2 * np.pi)
     return distance * np.array([np.cos(angle), np.sin(angle), 0])
+
+
+def _steady(offset: Floats) -> Floats:
+    """Towards the offset at an even pace, slowing only for the last three centimetres."""
+    return 0.6 * offset / max(float(np.linalg.norm(offset)), 0.03)
 
 
 def _fetch(observation: Observation, rng: np.random.Generator, fault: Fault | None) -> Script:
@@ -60,13 +92,13 @@ def _fetch(observation: Observation, rng: np.random.Generator, fault: Fault | No
         block, goal, fingers = np.split(observation["state"][3:], [3, 6])
         block = block + error
         if fault == "drop" and carried > 1:
-            action = [*(8 * goal), 1]
+            action = [*_steady(goal), 1]
         elif np.linalg.norm(block) < 0.025 and fingers.sum() < 0.056:
-            action, carried = [*(5 * (goal - block)), -1], carried + 1
+            action, carried = [*_steady(goal - block), -1], carried + 1
         elif np.linalg.norm(block) < 0.018:
-            action = [*(8 * block), -1]
+            action = [*_steady(block), -1]
         else:
-            action = [*(8 * (block + np.array([0, 0, min(0.06, 1.5 * np.linalg.norm(block[:2]))]))), 1]
+            action = [*_steady(block + np.array([0, 0, min(0.06, np.linalg.norm(block[:2]))])), 1]
         observation = yield np.array(action)
 
 

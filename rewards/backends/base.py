@@ -21,9 +21,18 @@ class Usage:
     prompt_tokens: int = 0
     """Tokens in all prompts, as if none were shared."""
     computed_tokens: int = 0
+    """Those that were not shared, or not in the server's prefix cache."""
     generated_tokens: int = 0
     images: int = 0
     """Images encoded."""
+    requests: int = 0
+    """Sent to a server, not counting the SDK's retries."""
+    cache_hits: int = 0
+    """Queries that the cache answered."""
+    cost: float = 0.0
+
+    def since(self, earlier: "Usage") -> "Usage":
+        return Usage(**{name: value - getattr(earlier, name) for name, value in vars(self).items()})
 
 
 @dataclass
@@ -43,6 +52,10 @@ class Sampling:
 
 class Backend(Protocol):
     usage: Usage
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Which model this is, for run records and cache keys."""
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
         """For each query, [slots, levels] probabilities as the model gave them, not renormalised.

@@ -29,9 +29,10 @@ class Trunk:
 
 
 class Engine:
-    def __init__(self, model: Any, vision: Vision | None, budget: int, usage: Usage) -> None:
+    def __init__(self, model: Any, vision: Vision | None, budget: int | None, usage: Usage) -> None:
         self.decoder, self.device = model.get_decoder(), model.device
-        self.vision, self.budget, self.usage = vision, budget, usage
+        self.vision, self.usage = vision, usage
+        self.budget = budget or (1024 if self.device.type == "cpu" else 8192)
 
     def run(self, sequences: Sequence[Sequence[Piece]], trunk: Trunk) -> Iterator[tuple[list[int], Tensor]]:
         """Some sequences' indices and their last hidden states, until all are done.
@@ -59,7 +60,7 @@ class Engine:
     def generate(
         self, sequences: Sequence[Sequence[Piece]], trunk: Trunk, pick: Callable[[list[int], Tensor], list[int | None]]
     ) -> None:
-        """Continue all sequences together. `pick` gives each one's next token from its hidden state, or None to stop."""
+        """Continue all sequences at once. `pick` gives each one's next token from its hidden state, or None to stop."""
         nodes = build_tree(map(self._within_budget, sequences), trunk.tip, merge=False)
         past = trunk.past
         while nodes:

@@ -1,8 +1,10 @@
 """The in-process back end, on transformers."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +17,7 @@ from verifier_rl.rewards.backends.engine import Engine, Trunk
 from verifier_rl.rewards.backends.support import check_against_plain, context_length
 from verifier_rl.rewards.backends.tokens import PromptTokens
 from verifier_rl.rewards.backends.tree import Piece
-from verifier_rl.rewards.backends.vision import FAMILIES
+from verifier_rl.rewards.backends.vision import vision_of
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.prompts import Query
@@ -36,13 +38,13 @@ class LocalBackend:
         processor: Any,
         *,
         batch_tokens: int | None = None,
+        usage: Usage | None = None,
         frozen: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        family = FAMILIES.get(model.config.model_type) if hasattr(processor, "image_processor") else None
-        vision = family(model, processor) if family else None
-        self.model, self.usage, self.context = model, Usage(), context_length(model.config)
+        vision = vision_of(model, processor)
+        self.model, self.usage, self.context = model, usage or Usage(), context_length(model.config)
         self.tokens = PromptTokens(processor, vision)
-        self.engine = Engine(model, vision, batch_tokens or (1024 if model.device.type == "cpu" else 8192), self.usage)
+        self.engine = Engine(model, vision, batch_tokens, self.usage)
         self._frozen, self._lock = frozen, threading.Lock()
         self._head = model.get_output_embeddings()
         letters = self.tokens.letters()
@@ -50,6 +52,21 @@ class LocalBackend:
         self._to_levels = np.eye(len(LETTERS))[list(letters.values())]
         self._stops = {self.tokens.tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id).tolist()}
         self.guarded(lambda: check_against_plain(model, Engine(model, vision, 16, Usage()), self.tokens.text))
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """With a checksum over part of every weight, since a folder or a Hub id may come to hold other weights."""
+        checksum = hashlib.sha256()
+        for name, weight in self.model.named_parameters():
+            if "lora_" not in name:
+                checksum.update(
+                    weight.detach().flatten()[:: weight.numel() // 1024 + 1].float().cpu().numpy().tobytes()
+                )
+        return {
+            "model": self.model.config.name_or_path,
+            "dtype": str(self.model.dtype),
+            "weights": checksum.hexdigest()[:16],
+        }
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
         prompts = [self._prompt(query) for query in queries]

@@ -20,6 +20,8 @@ class Vision(ABC):
     """Pixels on the side of the square that one token covers."""
     opening: str
     closing: str
+    tower: Any
+    blocks: Any
     three_axes = False
     """Whether rotary positions have time, height and width axes."""
 
@@ -46,6 +48,10 @@ class Vision(ABC):
         Depth 0 replaces the token embeddings. Any further entries are added after the decoder's first layers.
         """
 
+    @abstractmethod
+    def patches(self, images: Sequence[Image]) -> Tensor:
+        """The tower's last states, [images, patches, hidden]."""
+
 
 class SmolVision(Vision):
     opening, closing = "<fake_token_around_image><global-img>", "<fake_token_around_image>"
@@ -53,13 +59,19 @@ class SmolVision(Vision):
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, processor)
         self.cell = model.config.vision_config.patch_size * model.config.scale_factor
+        self.tower = model.model.vision_model
+        self.blocks = self.tower.encoder.layers
 
     def grid(self, image: Image) -> tuple[int, int]:
         """The connector takes only squares, up to the size of the position table."""
-        side = min(max(super().grid(image)), self.model.config.vision_config.image_size // self.cell)
+        side = min(max(super().grid(image)), self.tower.config.image_size // self.cell)
         return side, side
 
     def encode(self, images: Sequence[Image]) -> Tensor:
+        tokens: Tensor = self.model.model.connector(self.patches(images))
+        return tokens[:, None]
+
+    def patches(self, images: Sequence[Image]) -> Tensor:
         pixels = self.processor.image_processor(
             [[self.resized(image)] for image in images],
             do_resize=False,
@@ -67,10 +79,8 @@ class SmolVision(Vision):
             max_image_size={"longest_edge": self.grid(images[0])[0] * self.cell},
             return_tensors="pt",
         )["pixel_values"][:, 0]
-        inner = self.model.model
-        patches = inner.vision_model(pixel_values=pixels.to(self.model.device, self.model.dtype)).last_hidden_state
-        tokens: Tensor = inner.connector(patches)
-        return tokens[:, None]
+        states: Tensor = self.tower(pixel_values=pixels.to(self.tower.device, self.tower.dtype)).last_hidden_state
+        return states
 
 
 class QwenVision(Vision):
@@ -80,15 +90,25 @@ class QwenVision(Vision):
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, processor)
         self.cell = model.config.vision_config.patch_size * model.config.vision_config.spatial_merge_size
+        self.tower = model.model.visual
+        self.blocks = self.tower.blocks
 
     def encode(self, images: Sequence[Image]) -> Tensor:
-        inputs = self.processor.image_processor(
-            [self.resized(image) for image in images], do_resize=False, return_tensors="pt"
-        ).to(self.model.device)
-        tower = self.model.model.visual
-        output = tower(inputs["pixel_values"].to(tower.dtype), grid_thw=inputs["image_grid_thw"], return_dict=True)
+        output = self._run(images)
         stack = torch.stack([output.pooler_output, *(getattr(output, "deepstack_features", None) or [])])
         return stack.unflatten(1, (len(images), -1)).transpose(0, 1)
+
+    def patches(self, images: Sequence[Image]) -> Tensor:
+        states: Tensor = self._run(images).last_hidden_state.unflatten(0, (len(images), -1))
+        return states
+
+    def _run(self, images: Sequence[Image]) -> Any:
+        inputs = self.processor.image_processor(
+            [self.resized(image) for image in images], do_resize=False, return_tensors="pt"
+        ).to(self.tower.device)
+        return self.tower(
+            inputs["pixel_values"].to(self.tower.dtype), grid_thw=inputs["image_grid_thw"], return_dict=True
+        )
 
 
 FAMILIES: dict[str, type[SmolVision] | type[QwenVision]] = {
@@ -98,3 +118,8 @@ FAMILIES: dict[str, type[SmolVision] | type[QwenVision]] = {
     "qwen3_5": QwenVision,
     "qwen3_5_moe": QwenVision,
 }
+
+
+def vision_of(model: Any, processor: Any) -> Vision | None:
+    family = FAMILIES.get(model.config.model_type) if hasattr(processor, "image_processor") else None
+    return family(model, processor) if family else None

@@ -1,0 +1,65 @@
+"""Settings for fitting a verifier, and for auditing one."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from verifier_rl.configs.checks import check_choice, check_int, check_number
+from verifier_rl.configs.verifier import Precision
+
+Combine = Literal["min", "product", "mean-log", "last"]
+Method = Literal["readout", "lora"]
+Loss = Literal["bradley-terry", "cross-entropy"]
+
+
+@dataclass(frozen=True)
+class FitConfig:
+    """How a small model is adapted."""
+
+    method: Method = "readout"
+    """A linear read-out of the frozen model, or that and a LoRA adapter."""
+    loss: Loss = "bradley-terry"
+    """For outcome labels. Bradley–Terry needs problems with right and wrong answers, and otherwise gives way."""
+    combine: Combine = "min"
+    """For step labels: how the steps' scores make a whole solution's."""
+    layers: int | None = None
+    """How many of the model's first layers run. Unset: a third of a vision tower, or five sixths of a decoder."""
+    image_size: int = 128
+    """Frames are resized to this square."""
+    folds: int = 5
+    """Each is held out in turn, to choose the penalty and to calibrate. LoRA holds out only the first."""
+    lora_rank: int = 8
+    lora_epochs: int = 2
+    lora_learning_rate: float = 3e-4
+    seed: int = 0
+    device: str = "auto"
+    dtype: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        for name, choices in {"method": Method, "loss": Loss, "combine": Combine}.items():
+            check_choice(name, getattr(self, name), get_args(choices))
+        for name, low in {"image_size": 32, "folds": 2, "lora_rank": 1, "lora_epochs": 1, "seed": 0}.items():
+            check_int(name, getattr(self, name), low)
+        if self.layers is not None:
+            check_int("layers", self.layers, 1)
+
+
+@dataclass(frozen=True)
+class AuditConfig:
+    """How much is audited."""
+
+    limit: int = 60
+    """Rollouts or problems, drawn at random. 0 takes all."""
+    frames: int = 10
+    """Scored per rollout."""
+    probes: int = 12
+    """Rollouts or problems that are also scored in tampered forms."""
+    false_positive_rate: float = 0.05
+    """The share of failures that the reported success threshold lets through."""
+    sweep: bool = False
+    """Also measure accuracy and cost at other granularities, repeats and criteria, with analysis, and when discrete."""
+    sample_seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, low in {"limit": 0, "frames": 3, "probes": 1, "sample_seed": 0}.items():
+            check_int(name, getattr(self, name), low)
+        check_number("false_positive_rate", self.false_positive_rate, 0, 1)

@@ -1,0 +1,204 @@
+"""The commands. Each signature is its command line, and each imports what it needs only when it runs."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from verifier_rl.configs.bench import BenchConfig
+from verifier_rl.configs.fit import AuditConfig, FitConfig
+from verifier_rl.configs.presets import Run
+from verifier_rl.configs.shaping import ShapingConfig
+from verifier_rl.configs.verifier import VerifierConfig
+
+T = TypeVar("T")
+Flat = Annotated[T, tyro.conf.arg(name="")]
+Given = tyro.conf.Positional
+
+_FIT_FRAMES = 32
+
+
+def demo(out: Path = Path("runs/demo"), steps: int = 15_000) -> None:
+    """Fit and audit a verifier, then train DSRL-SAC on Fetch with and without it."""
+    from verifier_rl.experiments.demo import run_demo
+
+    run_demo(out, steps)
+
+
+def train(config: Run, out: Path) -> None:
+    """One run of a preset. Any field can be set by a flag, and a run that was stopped resumes."""
+    from verifier_rl.experiments import runs
+
+    curve = runs.train(config, out)["curve"]
+    if curve:
+        print(f"Success went from {curve[0]['success']:.3f} to {curve[-1]['success']:.3f}. The record is in {out}.")
+
+
+def compare(
+    config: Run, out: Path, arms: tuple[str, ...], seeds: tuple[int, ...], workers: int | None, slurm: str | None
+) -> None:
+    """Arms × seeds of a preset, then a report. --slurm takes submitit's parameters as a JSON object."""
+    from verifier_rl.experiments import compare as comparison
+
+    _show(
+        comparison.compare(
+            config, out, arms, seeds, workers=workers, slurm=None if slurm is None else json.loads(slurm)
+        ),
+        out,
+    )
+
+
+def report(folder: Given[Path]) -> None:
+    """Write a comparison's report again, from its run records."""
+    from verifier_rl.experiments.report import write_report
+
+    _show(write_report(folder), folder)
+
+
+def audit(
+    data: Given[str],
+    verifier: Flat[VerifierConfig],
+    settings: Flat[AuditConfig],
+    out: Path = Path("runs/audit"),
+    task: str | None = None,
+    camera: str | None = None,
+) -> None:
+    """Is this verifier any good on these rollouts or labelled solutions?
+
+    Args:
+        task: The instruction, for rollouts that hold none.
+        camera: Which of a LeRobot data set's cameras to read.
+    """
+    from verifier_rl.experiments.audit import audit_verifier, read_data, summary
+
+    items = read_data(data, settings.frames, labelled=True, task=task, camera=camera)
+    print(summary(audit_verifier(_open(verifier), items, out, settings)))
+    print(f"Report: {out / 'audit.html'}")
+
+
+def fit(
+    data: Given[str],
+    model: str,
+    out: Path,
+    settings: Flat[FitConfig],
+    teacher: VerifierConfig,
+    task: str | None = None,
+    camera: str | None = None,
+) -> None:
+    """Adapt a small model into a verifier. With --teacher.model, that verifier's scores are the labels.
+
+    Args:
+        task: The instruction, for rollouts that hold none.
+        camera: Which of a LeRobot data set's cameras to read.
+    """
+    from verifier_rl.experiments.audit import read_data
+    from verifier_rl.experiments.page import text_table
+    from verifier_rl.rewards.errors import needs_extra
+
+    frames = ShapingConfig.frames if teacher.model else _FIT_FRAMES
+    items: list[Any] = list(read_data(data, frames, labelled=teacher.model is None, task=task, camera=camera))
+    with needs_extra("local"):
+        from verifier_rl.trainers.fit import fit_verifier
+
+    figures = fit_verifier(items, model, out, settings, teacher=_open(teacher) if teacher.model else None)
+    print(text_table(list(figures.items())))
+    print(f"Saved to {out}. These figures are from held-out folds; check it on new data with `verifier-rl audit`.")
+
+
+def rank(file: Given[str], verifier: Flat[VerifierConfig]) -> None:
+    """Rank each problem's solutions in a JSONL, CSV or Parquet file, and print a line of JSON per problem."""
+    from verifier_rl.experiments.read_solutions import read_solutions
+
+    problems = read_solutions(file, labelled=False)
+    rankings = _open(verifier).rank_many([(p.task, [solution.text for solution in p.solutions]) for p in problems])
+    _print_lines(
+        [
+            ({"problem": p.task}, x if isinstance(x, Exception) else {"best": x.best, **vars(x)})
+            for p, x in zip(problems, rankings, strict=True)
+        ]
+    )
+
+
+def progress(
+    video: Given[Path],
+    verifier: Flat[VerifierConfig],
+    task: str | None = None,
+    frames: int = 10,
+    picture: Path | None = None,
+) -> None:
+    """Print the progress curve of a video or .npz rollout, or of each in a folder, as a line of JSON.
+
+    Args:
+        picture: A PNG to draw the first rollout's frames over its curve in.
+    """
+    from verifier_rl.experiments.page import filmstrip
+    from verifier_rl.experiments.read_rollouts import read_rollouts
+
+    rollouts = list(read_rollouts(video, ShapingConfig(frames=frames).frames, task))
+    curves = _open(verifier).progress_many([(rollout.task, rollout.frames) for rollout in rollouts])
+    if picture and not isinstance(curves[0], Exception):
+        filmstrip(rollouts[0].frames, curves[0], rollouts[0].task).savefig(picture)
+    _print_lines(
+        [
+            ({"file": r.name, "frames": r.steps}, x if isinstance(x, Exception) else {"progress": x})
+            for r, x in zip(rollouts, curves, strict=True)
+        ]
+    )
+
+
+def relabel(folder: Given[Path], verifier: Flat[VerifierConfig], shaping: Flat[ShapingConfig]) -> None:
+    """Print new rewards for recorded rollouts, as a line of JSON each. No simulator is needed."""
+    from itertools import islice
+
+    from verifier_rl.experiments.read_rollouts import read_rollouts
+    from verifier_rl.rewards import rollouts
+
+    def results() -> Any:
+        stream, judge = read_rollouts(folder, shaping.frames), _open(verifier)
+        while batch := list(islice(stream, 32)):
+            for rollout, x in zip(batch, rollouts.relabel(batch, judge, shaping), strict=True):
+                rewards = (
+                    x
+                    if isinstance(x, Exception)
+                    else {"env_rewards": x.env_rewards.tolist(), "rewards": x.rewards.tolist()}
+                )
+                yield {"file": rollout.name}, rewards
+
+    _print_lines(results())
+
+
+def bench(settings: Flat[BenchConfig], out: Path | None = None) -> None:
+    """Time each job beside its baseline, in one run."""
+    from verifier_rl.experiments.bench import run_benchmarks
+
+    run_benchmarks(settings, out)
+
+
+def _open(config: VerifierConfig) -> Any:
+    from verifier_rl.rewards.verifier import Verifier
+
+    if config.model is None:
+        raise ValueError("Name the verifier with --model")
+    return Verifier.from_config(config)
+
+
+def _print_lines(results: Any) -> None:
+    """An unknown result gets an `error` in its line, and the command fails once all lines are out."""
+    errors = []
+    for about, result in results:
+        errors += [result] if isinstance(result, Exception) else []
+        print(json.dumps(about | ({"error": str(result)} if isinstance(result, Exception) else result)))
+    if errors:
+        raise errors[0]
+
+
+def _show(summary: dict[str, Any], out: Path) -> None:
+    from verifier_rl.experiments.page import text_table
+    from verifier_rl.experiments.report import table
+
+    print(f"{text_table(table(summary))}\nReport: {out / 'report.html'}")
+    failed = [(name, *item) for name, arm in summary["arms"].items() for item in arm["failed_seeds"].items()]
+    if failed:
+        sys.exit("\n".join(f"{arm}, seed {seed}: {cause.strip().splitlines()[-1]}" for arm, seed, cause in failed))

@@ -1,0 +1,48 @@
+"""The main job, small: fit a verifier, audit it, and train with and without it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from verifier_rl.configs.presets import load_preset
+from verifier_rl.configs.robot import RobotRun
+from verifier_rl.experiments.audit import audit_verifier, summary
+from verifier_rl.experiments.compare import compare
+from verifier_rl.experiments.page import text_table
+from verifier_rl.experiments.report import run_folder, sample_figure, table
+from verifier_rl.rewards.errors import VerifierError, needs_extra
+from verifier_rl.rewards.storage import read_json
+from verifier_rl.trainers import records
+
+_AUDIT_SEEDS = 4_000_000
+
+
+def run_demo(out: Path, steps: int) -> None:
+    with needs_extra("all"):
+        from verifier_rl.trainers.robot_parts import base_policy, build_verifier, env_maker
+        from verifier_rl.wrappers.scripted import scripted_rollouts
+
+    preset = load_preset("fetch").run
+    assert isinstance(preset, RobotRun)
+    config, make_env = replace(preset, steps=steps, evaluations=10), env_maker(preset)
+    print(f"1/4 Fitting {config.verifier.model} on {config.fit_rollouts} scripted rollouts of Fetch pick-and-place")
+    verifier, _ = build_verifier(config, make_env, out.resolve() / "fitted")
+    print("2/4 Auditing it on 30 new rollouts")
+    with make_env() as env:
+        report = audit_verifier(verifier, scripted_rollouts(env, 30, _AUDIT_SEEDS, config.frames), out)
+    print(summary(report))
+    if report["verdict"] != "pass":
+        raise VerifierError(f"The fitted verifier did not pass its audit: see {out / 'audit.html'}")
+    print("3/4 Cloning a weak flow policy from noisy demonstrations")
+    base_policy(config, out)
+    print("4/4 Steering it with DSRL-SAC, with the sparse reward and with the verifier's (one seed, so only a sketch)")
+    result = compare(replace(config, verifier=verifier.config), out, seeds=[0])
+    print(text_table(table(result)))
+    if failures := [cause for arm in result["arms"].values() for cause in arm["failed_seeds"].values()]:
+        raise VerifierError(f"A run failed:\n{failures[0]}")
+    folder = run_folder(out, "verifier", 0)
+    if figure := sample_figure(folder, read_json(folder / records.RECORD, records.FORMAT_VERSION)):
+        figure.savefig(out / "progress.png", dpi=120)
+    print(
+        f"Report: {out / 'report.html'}\nLearning curves: {out / 'curves.png'}\n"
+        f"A rollout over its progress: {out / 'progress.png'}"
+    )

@@ -1,0 +1,59 @@
+"""Read evenly spaced frames of a video, without holding the rest."""
+
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import imageio_ffmpeg
+import numpy as np
+import PIL.Image
+
+from verifier_rl.configs.verifier import VerifierConfig
+from verifier_rl.rewards.evidence import Frame
+from verifier_rl.rewards.shaping import evenly_spaced
+
+VIDEO_SUFFIXES = (".mp4", ".gif", ".mov", ".webm", ".mkv", ".avi")
+
+
+def shrink(frame: Any) -> Frame:
+    """RGB, and no larger than a verifier shows by default."""
+    image = (frame if isinstance(frame, PIL.Image.Image) else PIL.Image.fromarray(frame)).convert("RGB")
+    image.thumbnail((VerifierConfig.image_size,) * 2)
+    return np.asarray(image)
+
+
+def read_video(path: Path, count: int | None) -> tuple[list[int], Frame]:
+    """The indices of up to `count` evenly spaced frames, and those frames."""
+    with _naming(path):
+        length = sum(1 for _ in _decode(path, "-vf", "scale=16:16"))
+    steps = evenly_spaced(length, count or length)
+    return steps, np.stack(list(frames_at(path, steps).values()))
+
+
+def frames_at(path: Path, indices: Collection[int]) -> dict[int, Frame]:
+    wanted, found = set(indices), {}
+    with _naming(path), closing(_decode(path)) as frames:
+        for index, (size, data) in enumerate(frames):
+            if index in wanted:
+                found[index] = shrink(PIL.Image.frombytes("RGB", size, data))
+                if len(found) == len(wanted):
+                    return found
+    raise ValueError(f"{path} ends before frame {max(wanted)}")
+
+
+def _decode(path: Path, *options: str) -> Any:
+    """Each stored frame once, whatever its duration. An absolute path is never taken for an option or a URL."""
+    with closing(
+        imageio_ffmpeg.read_frames(str(path.resolve()), output_params=["-fps_mode", "passthrough", *options])
+    ) as stream:
+        size = next(stream)["size"]
+        yield from ((size, data) for data in stream)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"{path} is not a readable video: {str(error).strip().splitlines()[-1]}") from error

@@ -1,0 +1,237 @@
+"""vLLM, SGLang, llama.cpp and any other OpenAI-compatible API."""
+
+import base64
+import json
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import openai
+
+from verifier_rl.configs.verifier import LETTERS, VerifierConfig
+from verifier_rl.rewards.backends.base import Sampling, Usage
+from verifier_rl.rewards.backends.remote import NoLogprobs, RemoteBackend, find_key
+from verifier_rl.rewards.backends.replies import Alternatives, after_tags, letter_probabilities
+from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
+from verifier_rl.rewards.evidence import Floats, has_image
+from verifier_rl.rewards.prompts import GRADE_NOW, Query
+
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+_CONTINUE = {"continue_final_message": True, **_NO_THINKING}
+_WIDTHS = (128, 2048, 16384)
+_NEGLIGIBLE = 0.005
+_TEMPLATE_TOKENS = 96
+
+
+@dataclass(frozen=True)
+class _Server:
+    api: str
+    model: str
+    context: int | None
+    build: Any
+    letters: dict[int, int]
+    """The level of each token id that spells a letter."""
+
+
+class OpenAIBackend(RemoteBackend):
+    """The three open servers continue the model's turn from the score tag. Other APIs are asked to write the tags."""
+
+    def __init__(self, model: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
+        assert config.base_url is not None
+        self._own = urlsplit(config.base_url)[:2] == ("https", "api.openai.com")
+        key = find_key(key, config.key_variable, ["OPENAI_API_KEY"] * self._own)
+        super().__init__(model, config, key, usage)
+        # The SDK reads these from the environment, where they are meant for OpenAI alone.
+        ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+        omitted = (
+            []
+            if self._own
+            else [x for x in ambient if x and x.lower() != "authorization"] + ["OpenAI-Organization", "OpenAI-Project"]
+        )
+        headers: dict[str, Any] = dict.fromkeys(omitted, openai.omit) | {"Authorization": f"Bearer {key or 'none'}"}
+        self._client = openai.OpenAI(
+            base_url=config.base_url,
+            api_key=key or "none",
+            default_headers=headers,
+            max_retries=config.retries,
+            timeout=openai.Timeout(config.timeout, connect=min(5, config.timeout)),
+        )
+        self._root = config.base_url.rstrip("/").removesuffix("/v1")
+        self._extra = json.loads(config.extra_body or "{}")
+        self._server: _Server | None = None
+        self._connecting = threading.Lock()
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        server = self.connect()
+        return super().identity | {"api": server.api, "build": server.build}
+
+    def connect(self) -> _Server:
+        with self._connecting:
+            self._server = self._server or self._probe()
+            self.per_slot_cache = self._server.api == "llamacpp"
+            return self._server
+
+    def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
+        """The server counts tokens only for a text with more bytes than there is room. Images are not counted."""
+        server = self.connect()
+        if server.context is None or server.api == "openai":
+            return super().fits(queries, reserve)
+        room = server.context - reserve - _TEMPLATE_TOKENS
+        texts = ["".join(x for x in (*query.evidence(), query.question()) if isinstance(x, str)) for query in queries]
+        return [
+            len(text.encode()) <= room or len(self._tokenize(server.api, server.model, text)) <= room for text in texts
+        ]
+
+    def _probe(self) -> _Server:
+        """A wrong URL, key or model fails here, within seconds."""
+        try:
+            try:
+                listed = self._client.with_options(max_retries=1, timeout=4).get("/models", cast_to=object)
+            except (openai.InternalServerError, openai.RateLimitError):  # It is there, but busy or still loading.
+                listed = self._client.get("/models", cast_to=object)
+        except openai.NotFoundError:
+            listed = None
+        except openai.APIError as error:
+            raise self.failure(getattr(error, "status_code", 404), error) from None
+        cards = listed.get("data") or [] if isinstance(listed, dict) else []
+        owner = cards[0].get("owned_by") if cards else None
+        api = (
+            self.config.api
+            if self.config.api != "auto"
+            else owner
+            if owner in ("vllm", "sglang", "llamacpp")
+            else "openai"
+        )
+        card = next((card for card in cards if self._names(card, api)), {"id": self.model, "missing": bool(cards)})
+        if card.get("missing") and api != "openai":
+            raise FatalVerifierError(
+                f"{self.config.base_url} serves {', '.join(x['id'] for x in cards)}, not {self.model}"
+            )
+        letters = {}
+        for level, letter in enumerate(LETTERS if api in ("vllm", "sglang") else ""):
+            spellings = [self._tokenize(api, card["id"], text) for text in (letter, f" {letter}")]
+            letters |= {ids[0]: level for ids in spellings if len(ids) == 1}
+        meta = dict(card.get("meta") or {})
+        context = card.get("max_model_len") or meta.pop("n_ctx", None)
+        return _Server(api, card["id"], context, [card["id"], card.get("root"), meta], letters)
+
+    def _names(self, card: dict[str, Any], api: str) -> bool:
+        """llama.cpp answers to any name, and lists its file: there, the file's name must begin with the model's."""
+        short = PurePath(self.model).name.lower().removesuffix("-gguf")
+        loosely = api == "llamacpp" and PurePath(card["id"]).name.lower().startswith(short)
+        return loosely or self.model in (card["id"], *(card.get("aliases") or ()))
+
+    def _read(self, query: Query) -> Floats:
+        api = self.connect().api
+        if api != "openai":
+            return np.array([self._read_slot(query, slot) for slot in query.slots])
+        messages = self._messages(query, query.reply())
+        messages += [{"role": "user", "content": GRADE_NOW}] if query.reply() else []
+        choice = self._chat(query, self.reply_limit(query), messages=messages, logprobs=True, top_logprobs=20)
+        return after_tags(_positions(choice), query.slots)
+
+    def _read_slot(self, query: Query, slot: str) -> Floats:
+        server, messages = self.connect(), self._messages(query, f"{query.reply()}<{slot}>")
+        if server.api == "sglang" and not has_image(query.evidence()):
+            ids = self._post(f"{self._root}/tokenize", {"model": server.model, "messages": messages, **_CONTINUE})[
+                "tokens"
+            ]
+            body = {
+                "model": server.model,
+                "query": ids[:-1],
+                "items": [ids[-1:]],
+                "label_token_ids": list(server.letters),
+            }
+            scores = self._charged(query, 0, lambda: _with_counts(self._post("/score", body)))["scores"][0]
+            return np.bincount(list(server.letters.values()), scores, len(LETTERS)).astype(np.float64)
+        # SGLang scales logprobs by the temperature, so it stays at 1.
+        request = {
+            "messages": messages,
+            "logprobs": True,
+            "temperature": 1,
+            "add_generation_prompt": False,
+            **_CONTINUE,
+        }
+        if server.api == "vllm":
+            choice = self._chat(query, 1, logprob_token_ids=list(server.letters), top_logprobs=20, **request)
+            return letter_probabilities(_positions(choice)[0][1])
+        if (
+            server.api == "llamacpp"
+        ):  # It reports nothing where it samples an end or half a character. Logprobs ignore the bias.
+            request["logit_bias"] = [["A", 100]]
+        for width in _WIDTHS:  # Until the letters that were left out cannot matter.
+            alternatives = _positions(self._chat(query, 1, top_logprobs=width, **request))[0][1]
+            probabilities = letter_probabilities(alternatives)
+            listed = np.exp([logprob for _, logprob in alternatives])
+            unseen = 2 * len(LETTERS) - sum(token.strip() in tuple(LETTERS) for token, _ in alternatives)
+            if len(listed) < width or min(unseen * listed.min(), 1 - listed.sum()) <= _NEGLIGIBLE * probabilities.sum():
+                break
+        return probabilities
+
+    def _write(self, query: Query, sampling: Sampling, seed: int) -> str:
+        request: dict[str, Any] = {"messages": self._messages(query, ""), "seed": seed}
+        request |= {} if sampling.temperature == 1 and self._own else {"temperature": sampling.temperature}
+        if self.connect().api != "openai":
+            request |= {"stop": ["<score"], **_NO_THINKING}
+        message = self._chat(query, sampling.max_tokens, **request)["message"]
+        if message["content"] is None or (not message["content"] and message.get("reasoning_content")):
+            raise ValueError("the analysis is null; a reasoning model may need more analysis_tokens")
+        return str(message["content"])
+
+    def _messages(self, query: Query, reply: str) -> list[dict[str, Any]]:
+        blocks: list[dict[str, Any]] = []
+        for is_text, run in groupby((*query.evidence(), query.question()), key=lambda part: isinstance(part, str)):
+            parts: list[Any] = list(run)
+            if is_text:
+                blocks.append({"type": "text", "text": "".join(parts)})
+            else:
+                urls = (f"data:image/png;base64,{base64.b64encode(self.png(image)).decode()}" for image in parts)
+                blocks += [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        user = {"role": "user", "content": blocks if len(blocks) > 1 else blocks[0]["text"]}
+        return [user, {"role": "assistant", "content": reply}] if reply else [user]
+
+    def _chat(self, query: Query, longest: int, **request: Any) -> dict[str, Any]:
+        limit = "max_completion_tokens" if self._own else "max_tokens"
+        body = {"model": self.connect().model, limit: longest, **request, **self._extra}
+        choice: dict[str, Any] = self._charged(
+            query, longest, lambda: _with_counts(self._post("/chat/completions", body))
+        )["choices"][0]
+        return choice
+
+    def _tokenize(self, api: str, model: str, text: str) -> list[int]:
+        body = {"content": text} if api == "llamacpp" else {"model": model, "prompt": text, "add_special_tokens": False}
+        try:
+            return list(self._post(f"{self._root}/tokenize", body)["tokens"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise self.failure(None, f"unusable reply from /tokenize: {error!r}") from None
+
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        """As plain JSON: the SDK's typed models take longer to build than a short request takes to serve."""
+        try:
+            return self._client.post(path, body=body, cast_to=object)
+        except openai.APIError as error:
+            failure: VerifierError = self.failure(getattr(error, "status_code", None), error)
+        raise failure  # Outside the handler, since the SDK's error holds the request and its key.
+
+
+def _with_counts(reply: Any) -> tuple[Any, tuple[int | None, int | None, int | None]]:
+    usage = reply.get("usage") or {}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return reply, (usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))
+
+
+def _positions(choice: dict[str, Any]) -> list[tuple[str, Alternatives]]:
+    content = (choice.get("logprobs") or {}).get("content")
+    if not content or not content[0].get("top_logprobs"):
+        raise NoLogprobs if choice["message"]["content"] else ValueError("the reply is empty")
+    return [
+        (x["token"], [(y["token"], y["logprob"]) for y in x["top_logprobs"] if y["logprob"] is not None])
+        for x in content
+    ]

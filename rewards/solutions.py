@@ -1,0 +1,40 @@
+"""Labelled solutions, and scores for their steps."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from verifier_rl.configs.checks import check_choice
+from verifier_rl.configs.fit import Combine
+
+
+@dataclass(frozen=True)
+class Solution:
+    text: str
+    correct: bool | None = None
+    steps: tuple[str, ...] = ()
+    first_error: int | None = None
+    """The index of the first wrong step, or -1 if there is none."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    task: str
+    solutions: tuple[Solution, ...]
+
+
+def split_steps(text: str) -> list[str]:
+    """Paragraphs, or lines where there is only one paragraph."""
+    steps = re.split(r"\n\s*\n", text.strip())
+    return steps if len(steps) > 1 else text.strip().split("\n")
+
+
+def combine_steps(scores: Sequence[float], how: Combine) -> float:
+    """One score in [0, 1] from those of the steps. `mean-log` is the exponential of the mean logarithm."""
+    check_choice("way to combine steps", how, ("min", "product", "mean-log", "last"))
+    values = np.asarray(scores, float)
+    if how == "mean-log":
+        return float(np.exp(np.log(values).mean())) if values.all() else 0.0
+    return float({"min": values.min(), "product": values.prod(), "last": values[-1]}[how])

@@ -1,0 +1,156 @@
+"""One GRPO run, with evaluations, checkpoints and a record. `accelerate launch` spreads it over several GPUs."""
+
+from pathlib import Path
+from typing import Any
+
+from verifier_rl.configs.grpo import GrpoRun
+from verifier_rl.rewards.errors import needs_extra
+from verifier_rl.rewards.verifier import Verifier
+from verifier_rl.trainers.controls import RandomRanker
+from verifier_rl.trainers.outcomes import GOLD_COLUMNS
+from verifier_rl.trainers.records import RunRecord
+from verifier_rl.trainers.tables import TASK_COLUMNS, read_table
+from verifier_rl.trainers.trl_reward import VerifierReward
+
+with needs_extra("grpo"):
+    import accelerate
+    import datasets
+    import peft
+    import torch
+    import transformers
+    import trl
+
+
+def train_grpo(config: GrpoRun, out: Path, verifier: Any = None, correctness: Any = None) -> dict[str, Any]:
+    """Train, or resume what `out` holds, and return the run's record."""
+    record = RunRecord(out, config)
+    if record.data["complete"]:
+        return record.data
+    testing = _problems(config, config.eval_data, "test")
+    held_out = {_wording(row) for row in testing}
+    training = [row for row in _problems(config, config.data, "train") if _wording(row) not in held_out]
+    if len(training) < config.groups:
+        raise ValueError(
+            f"{config.data} has {len(training)} problems outside eval_data, and one step needs {config.groups}"
+        )
+    testing = testing[: config.eval_limit or None]
+    arguments = _arguments(config, out, len(testing))
+    if config.preference == "random":
+        verifier = RandomRanker(config.seed)
+    elif verifier is None and config.verifier.model is not None and config.reward.weight:
+        verifier = Verifier.from_config(config.verifier)
+    reward = VerifierReward(verifier, correctness=correctness, self_judge=config.verifier, **vars(config.reward))
+    transformers.set_seed(config.seed)
+    trainer = trl.GRPOTrainer(
+        config.model,
+        reward,
+        arguments,
+        datasets.Dataset.from_list(training),
+        datasets.Dataset.from_list(testing),
+        peft_config=peft.LoraConfig(
+            r=config.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        if config.lora_rank
+        else None,
+    )
+
+    def save(**changes: Any) -> None:
+        if trainer.is_world_process_zero():
+            record.save(reward.judge_of(trainer), curve=_curve(trainer.state.log_history), **changes)
+
+    class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            control.should_evaluate |= state.global_step == config.steps
+
+        def on_save(self, *_: Any, **__: Any) -> None:
+            save()
+
+    trainer.add_callback(Recorder())
+    save()
+    # The trainer's state is written last, so a checkpoint that has it is whole.
+    whole = [path.parent for path in out.glob("checkpoint-*/trainer_state.json")]
+    latest = max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
+    trainer.args.eval_on_start = latest is None
+    trainer.train(resume_from_checkpoint=latest and str(latest))
+    trainer.save_model(str(out / "model"))
+    save(complete=True)
+    return record.data
+
+
+def _problems(config: GrpoRun, source: str, split: str) -> list[dict[str, Any]]:
+    records, named = read_table(source, split), config.reward.gold
+    columns = {column for record in records for column in record.columns}
+    gold = next((name for name in ([named.lower()] if named else GOLD_COLUMNS) if name in columns), None)
+    if gold is None:
+        raise ValueError(
+            f"{source} has no column {named or ' or '.join(GOLD_COLUMNS)}; it has {', '.join(sorted(columns))}"
+        )
+    kept = {named or "answer": gold} | ({name: name.lower()} if (name := config.reward.reference) else {})
+    rows = []
+    for record in records:
+        task = record[record.require(TASK_COLUMNS)]
+        prompt = (
+            task if isinstance(task, list) else [{"role": "user", "content": f"{task}\n\n{config.instruction}".strip()}]
+        )
+        rows.append({"prompt": prompt, **{name: str(record.get(column, "")) for name, column in kept.items()}})
+    return rows
+
+
+def _wording(row: dict[str, Any]) -> str:
+    return "".join(str(row["prompt"][-1]["content"]).split())
+
+
+def _arguments(config: GrpoRun, out: Path, test_size: int) -> Any:
+    gpu = torch.cuda.is_available()
+    processes = accelerate.PartialState(cpu=not gpu).num_processes
+    per_process, left_over = divmod(config.groups * config.group_size, processes)
+    if left_over:
+        raise ValueError(f"groups × group_size must divide among the {processes} processes")
+    micro_batch = _divisor(per_process, config.micro_batch)
+    interval = max(1, config.steps // config.evaluations)
+    return trl.GRPOConfig(
+        str(out),
+        max_steps=config.steps,
+        num_generations=config.group_size,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=per_process // micro_batch,
+        max_completion_length=config.new_tokens,
+        temperature=config.temperature,
+        chat_template_kwargs={"enable_thinking": config.thinking},
+        learning_rate=config.learning_rate,
+        lr_scheduler_type="constant",
+        beta=0.0,
+        scale_rewards="none",
+        use_vllm=config.vllm,
+        num_generations_eval=1,
+        # Batches are averaged with equal weight, so they must be of equal size.
+        per_device_eval_batch_size=_divisor(-(-test_size // processes), 4 * config.micro_batch),
+        eval_strategy="steps",
+        eval_steps=interval,
+        save_steps=interval,
+        save_total_limit=2,
+        logging_steps=1,
+        report_to=list(config.loggers),
+        seed=config.seed,
+        use_cpu=not gpu,
+        bf16=gpu,
+        gradient_checkpointing=gpu,
+        model_init_kwargs={"dtype": "bfloat16" if gpu and config.lora_rank else "float32"},
+    )
+
+
+def _divisor(number: int, limit: int) -> int:
+    return max(size for size in range(1, limit + 1) if number % size == 0)
+
+
+def _curve(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each evaluation, with the reward's logs of the training step before it."""
+    points, health = {}, {}
+    for entry in history:
+        logged = {
+            name.removeprefix("verifier/"): value for name, value in entry.items() if name.startswith("verifier/")
+        }
+        health = logged or health
+        if (success := entry.get("eval_verifier/correctness")) is not None:
+            points[entry["step"]] = {"step": entry["step"], "success": success, "verifier": health}
+    return list(points.values())

@@ -1,0 +1,74 @@
+"""Turn rollouts and solutions into what a read-out is fitted to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from verifier_rl.rewards.backends.features import Subject
+from verifier_rl.rewards.backends.fitted import Manifest, instruction_key
+from verifier_rl.rewards.errors import known
+from verifier_rl.rewards.evidence import as_contents
+from verifier_rl.rewards.fingerprints import fingerprint
+from verifier_rl.rewards.foreign import ask_each, checked
+from verifier_rl.rewards.rollouts import Rollout, progress_curves
+from verifier_rl.rewards.solutions import Problem
+
+_FAILURE_CEILING = 0.7
+_FAILED_END_CEILING = 0.4
+
+
+@dataclass
+class Unit:
+    """One rollout or problem. It is held out whole or not at all."""
+
+    fingerprint: str
+    subjects: list[Subject] = field(default_factory=list)
+    targets: list[float] = field(default_factory=list)
+    ceiling: bool = False
+    """Whether the targets are only upper bounds."""
+    row: int = 0
+    """Its row of the read-out."""
+
+
+def rollout_units(rollouts: Sequence[Rollout], manifest: Manifest, teacher: Any, size: int) -> list[Unit]:
+    """A success, or a rollout of unknown outcome, runs from 0 to 1 in time. A failure never gets near 1.
+
+    Frames are scored without their past, so a rewind needs no label of its own: it gets the earlier frames' scores.
+    """
+    curves = progress_curves(rollouts, teacher) if teacher is not None else None
+    units = []
+    for index, rollout in enumerate(rollouts):
+        count, failed = len(rollout.frames), rollout.success is not None and not rollout.success
+        if curves is not None:
+            targets = known(curves[index]).tolist()
+        elif failed:
+            targets = [_FAILURE_CEILING] * (count - 1) + [_FAILED_END_CEILING]
+        else:
+            targets = np.linspace(0, 1, count).tolist()
+        subjects = [frame[0] for frame in as_contents(rollout.frames, rollout.name or "frames", size)]
+        row = manifest.instructions.index(instruction_key(rollout.task))
+        units.append(Unit(fingerprint(rollout), subjects, targets, failed and curves is None, row))
+    return units
+
+
+def problem_units(problems: Sequence[Problem], manifest: Manifest, teacher: Any) -> list[Unit]:
+    """A solution's label is its outcome or the teacher's score. Steps after the first wrong one get no label."""
+    units = []
+    for problem in problems:
+        unit, task = Unit(fingerprint(problem)), (problem.task,)
+        for solution in problem.solutions:
+            if manifest.reads == "steps" and solution.first_error is not None:
+                end = len(solution.steps) if solution.first_error < 0 else solution.first_error + 1
+                for step in range(end):
+                    unit.subjects += manifest.subjects(task, [(text,) for text in solution.steps[: step + 1]], False)
+                    unit.targets.append(float(step != solution.first_error))
+            elif manifest.reads == "solutions" and (teacher is not None or solution.correct is not None):
+                unit.subjects += manifest.subjects(task, [(solution.text,)], True)
+                unit.targets.append(float(solution.correct or 0))
+        if teacher is not None:
+            scores = ask_each(teacher, "score", [(problem.task, solution.text) for solution in problem.solutions])
+            unit.targets = known(checked([known(score) for score in scores], len(scores), unit=True)).tolist()
+        units += [unit] if unit.subjects else []
+    return units

@@ -1,0 +1,113 @@
+"""π0 as a base policy for DSRL on LIBERO, from LeRobot or from openpi."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from verifier_rl.configs.checks import check_int
+from verifier_rl.rewards.errors import needs_extra
+from verifier_rl.wrappers.camera import Observation
+
+CAMERAS = ("agentview", "robot0_eye_in_hand")
+_OPENPI_PIXELS = 224
+
+
+def _as_trained(images: Any) -> Any:
+    """π0's LIBERO data is the raw frame turned by 180°, which is the upright frame mirrored."""
+    return np.ascontiguousarray(images[:, :, ::-1])
+
+
+class LeRobotPi0:
+    """A `PI0Policy` between its checkpoint's pre- and post-processor, which normalise the state and the actions."""
+
+    cameras = CAMERAS
+
+    def __init__(self, policy: Any, preprocessor: Any, postprocessor: Any, steps: int = 20) -> None:
+        config = policy.config
+        check_int("steps", steps, 1, config.chunk_size)
+        self.horizon, self.steps, self.noise_size = config.chunk_size, steps, config.max_action_dim
+        self._policy, self._before, self._after = policy.eval(), preprocessor, postprocessor
+        self._images = _image_keys(config, preprocessor)
+        for pipeline, key in [(preprocessor, "observation.state"), (postprocessor, "action")]:
+            # LeRobot skips normalising a key that it has no statistics for, without a word.
+            if not any(key in (getattr(step, "stats", None) or ()) for step in pipeline.steps):
+                raise ValueError(
+                    f"The checkpoint has no normalisation statistics for {key}: it is not ready for LIBERO"
+                )
+
+    @classmethod
+    def load(cls, checkpoint: str, steps: int = 20, device: str | None = None) -> "LeRobotPi0":
+        """From a Hub id or a folder. LeRobot itself returns a random policy when the weights fail to load."""
+        with needs_extra("pi0"):
+            import torch
+            from lerobot.configs import PreTrainedConfig
+            from lerobot.policies.factory import make_pre_post_processors
+            from lerobot.policies.pi0.modeling_pi0 import PI0Policy
+
+        loaded = []
+
+        class Checked(PI0Policy):  # type: ignore[misc]
+            def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+                loaded.append(result := super().load_state_dict(*arguments, **options))
+                return result
+
+        config = PreTrainedConfig.from_pretrained(checkpoint)
+        config.device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        policy = Checked.from_pretrained(checkpoint, config=config, strict=True)
+        if not loaded:
+            raise ValueError(
+                f"The weights of {checkpoint} are missing or incomplete (see above), so π0 would be random"
+            )
+        overrides = {"device_processor": {"device": config.device}}
+        return cls(policy, *make_pre_post_processors(config, checkpoint, preprocessor_overrides=overrides), steps)
+
+    def act(self, observations: Observation, noise: Any, tasks: Sequence[str]) -> Any:
+        import torch
+
+        batch = {"observation.state": torch.as_tensor(observations["state"]), "task": list(tasks)}
+        for key, camera in zip(self._images, CAMERAS, strict=True):
+            batch[key] = torch.from_numpy(_as_trained(observations[camera])).permute(0, 3, 1, 2) / 255
+        with torch.no_grad():
+            start = torch.as_tensor(noise, device=self._policy.config.device)
+            return self._after(self._policy.predict_action_chunk(self._before(batch), noise=start)).float().numpy()
+
+
+def _image_keys(config: Any, preprocessor: Any) -> list[str]:
+    """The names under which the pre-processor takes the scene's camera and the wrist's."""
+    given_as = {new: old for step in preprocessor.steps for old, new in getattr(step, "rename_map", {}).items()}
+    keys = [key for key in config.image_features if "empty_camera" not in key]
+    if len(keys) < len(CAMERAS):
+        raise ValueError(f"LIBERO has a scene and a wrist camera, and this checkpoint takes only {keys}")
+    return [given_as.get(key, key) for key in sorted(keys, key=lambda key: "wrist" in key)[: len(CAMERAS)]]
+
+
+class OpenPi0:
+    """An in-process openpi `Policy` for LIBERO, which normalises by itself. Its `infer` takes one env at a time."""
+
+    cameras = CAMERAS
+
+    def __init__(self, policy: Any, steps: int = 20) -> None:
+        if not hasattr(policy, "_model"):
+            raise ValueError("OpenPi0 needs an in-process openpi Policy: the websocket server drops the noise")
+        shape = getattr(policy._model, "config", policy._model)  # The PyTorch model has a config, the JAX one fields.
+        self.horizon, self.noise_size = shape.action_horizon, shape.action_dim
+        check_int("steps", steps, 1, self.horizon)
+        self._policy, self.steps = policy, steps
+
+    def act(self, observations: Observation, noise: Any, tasks: Sequence[str]) -> Any:
+        scenes, wrists = (
+            [
+                np.asarray(PIL.Image.fromarray(x).resize((_OPENPI_PIXELS,) * 2, PIL.Image.Resampling.BILINEAR))
+                for x in _as_trained(observations[camera])
+            ]
+            for camera in CAMERAS
+        )
+        inputs = [
+            {"observation/image": scene, "observation/wrist_image": wrist, "observation/state": state, "prompt": task}
+            for scene, wrist, state, task in zip(scenes, wrists, observations["state"], tasks, strict=True)
+        ]
+        return np.stack(
+            [self._policy.infer(one, noise=start)["actions"] for one, start in zip(inputs, noise, strict=True)]
+        )
