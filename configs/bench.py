@@ -41,3 +41,5 @@ class BenchConfig:
     """For the peer job: a server of vision_model."""
     peer_tokens: int = 32
     """For the peer job: the longest analysis on both sides."""
+    peer_concurrency: int = 2
+    """For the peer job: requests in flight on both sides."""

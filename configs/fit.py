@@ -22,7 +22,7 @@ class FitConfig:
     combine: Combine = "min"
     """For step labels: how the steps' scores make a whole solution's."""
     layers: int | None = None
-    """How many of the model's first layers run. Unset: a third of a vision tower, or five sixths of a decoder."""
+    """How many of the model's first layers run. Unset: a sixth of a vision tower, or five sixths of a decoder."""
     image_size: int = 128
     """Frames are resized to this square."""
     folds: int = 5

@@ -15,7 +15,7 @@ class FlowConfig:
     horizon: int = 5
     """Actions per chunk."""
     demonstrations: int = 250
-    noise: float = 0.35
+    noise: float = 0.45
     """The deviation of the pushes on the script's actions. They give the latent something to steer."""
     updates: int = 4000
     seed: int = 1_000_000

@@ -12,7 +12,7 @@ LETTERS = "ABCDEFGHIJKLMNOPQRST"
 Readout = Literal["strengths", "wins"]
 Schedule = Literal["pivots", "ring"]
 Api = Literal["auto", "vllm", "sglang", "llamacpp", "openai"]
-Precision = Literal["auto", "float32", "bfloat16", "float16"]
+Precision = Literal["auto", "fast", "float32", "bfloat16", "float16"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class VerifierConfig:
     device: str = "auto"
     """A torch device. auto takes a GPU when there is one."""
     dtype: Precision = "auto"
-    """auto is bfloat16 on a GPU and float32 on a CPU."""
+    """auto is bfloat16 on a GPU and float32 on a CPU. fast is also bfloat16 on a CPU with instructions for it."""
     batch_tokens: int | None = None
     """The memory budget: tokens in one forward pass. Unset: 8,192 on a GPU and 1,024 on a CPU."""
     cache: str | None = None

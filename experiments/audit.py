@@ -126,7 +126,7 @@ def _sweep(verifier: Verifier, kind: Any, items: list[Any], fitted: bool) -> Ite
     for change in changes:
         variant, findings = verifier.with_settings(**change), Findings()
         _, cost = _costed(variant, lambda: kind.measure(variant, items, findings))  # noqa: B023
-        headline = {
+        headline: dict[str, Any] = {
             name: findings.metrics[name] for name in ("voc", "pair_accuracy", "auroc") if name in findings.metrics
         }
         yield {"setting": ", ".join(f"{k}={v}" for k, v in change.items()) or "as given", **headline, **cost}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import tyro
+from tyro.conf import Positional
 
 from verifier_rl.configs.bench import BenchConfig
 from verifier_rl.configs.fit import AuditConfig, FitConfig
@@ -15,7 +16,6 @@ from verifier_rl.configs.verifier import VerifierConfig
 
 T = TypeVar("T")
 Flat = Annotated[T, tyro.conf.arg(name="")]
-Given = tyro.conf.Positional
 
 _FIT_FRAMES = 32
 
@@ -50,7 +50,7 @@ def compare(
     )
 
 
-def report(folder: Given[Path]) -> None:
+def report(folder: Positional[Path]) -> None:
     """Write a comparison's report again, from its run records."""
     from verifier_rl.experiments.report import write_report
 
@@ -58,7 +58,7 @@ def report(folder: Given[Path]) -> None:
 
 
 def audit(
-    data: Given[str],
+    data: Positional[str],
     verifier: Flat[VerifierConfig],
     settings: Flat[AuditConfig],
     out: Path = Path("runs/audit"),
@@ -79,7 +79,7 @@ def audit(
 
 
 def fit(
-    data: Given[str],
+    data: Positional[str],
     model: str,
     out: Path,
     settings: Flat[FitConfig],
@@ -107,7 +107,7 @@ def fit(
     print(f"Saved to {out}. These figures are from held-out folds; check it on new data with `verifier-rl audit`.")
 
 
-def rank(file: Given[str], verifier: Flat[VerifierConfig]) -> None:
+def rank(file: Positional[str], verifier: Flat[VerifierConfig]) -> None:
     """Rank each problem's solutions in a JSONL, CSV or Parquet file, and print a line of JSON per problem."""
     from verifier_rl.experiments.read_solutions import read_solutions
 
@@ -122,7 +122,7 @@ def rank(file: Given[str], verifier: Flat[VerifierConfig]) -> None:
 
 
 def progress(
-    video: Given[Path],
+    video: Positional[Path],
     verifier: Flat[VerifierConfig],
     task: str | None = None,
     frames: int = 10,
@@ -148,7 +148,7 @@ def progress(
     )
 
 
-def relabel(folder: Given[Path], verifier: Flat[VerifierConfig], shaping: Flat[ShapingConfig]) -> None:
+def relabel(folder: Positional[Path], verifier: Flat[VerifierConfig], shaping: Flat[ShapingConfig]) -> None:
     """Print new rewards for recorded rollouts, as a line of JSON each. No simulator is needed."""
     from itertools import islice
 

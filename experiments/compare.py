@@ -85,7 +85,7 @@ def compare(
             pool, threads = ThreadPoolExecutor(workers), max(1, cores // max(1, min(workers, len(todo))))
             children: list[subprocess.Popen[bytes]] = []
             stack.callback(pool.shutdown)
-            stack.callback(lambda: [child.send_signal(signal.SIGINT) for child in children])
+            stack.callback(_interrupt, children)
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             running = [pool.submit(_run_here, job, threads, children) for job in todo]
         while True:
@@ -128,6 +128,11 @@ def _run_here(job: _Job, threads: int, children: list[subprocess.Popen[bytes]]) 
     child.communicate(cloudpickle.dumps(sys.path) + cloudpickle.dumps(job))
     if child.returncode:
         raise RuntimeError(f"The run's process ended with status {child.returncode}. See log.txt in its folder.")
+
+
+def _interrupt(children: list[subprocess.Popen[bytes]]) -> None:
+    for child in children:
+        child.send_signal(signal.SIGINT)
 
 
 def _submit(job: _Job, out: Path, parameters: Mapping[str, Any]) -> Any:

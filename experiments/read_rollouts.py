@@ -57,8 +57,8 @@ def read_rollouts(
 
 def _read_file(file: Path, count: int | None) -> Rollout:
     if file.suffix.lower() != ".npz":
-        steps, frames = read_video(file, count)
-        return Rollout("", frames, _outcome_in_name(file), steps, name=str(file))
+        steps, pictures = read_video(file, count)
+        return Rollout("", pictures, _outcome_in_name(file), steps, name=str(file))
     try:
         with np.load(file) as archive:
             arrays: dict[str, Any] = {name.lower(): archive[name] for name in archive.files if name.lower() in _ARRAYS}

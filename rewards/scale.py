@@ -31,4 +31,5 @@ def read_scores(probabilities: Floats, min_mass: float, discrete: bool) -> Float
 def spread(scores: Floats, levels: int) -> Floats:
     """For each score, the distribution on its two nearest levels that has it as its expectation."""
     place = (1 - scores[..., None]) * (levels - 1)
-    return np.maximum(0, 1 - np.abs(place - np.arange(levels)))
+    probabilities: Floats = np.maximum(0, 1 - np.abs(place - np.arange(levels)))
+    return probabilities

@@ -68,7 +68,8 @@ class Verifier:
 
     def with_settings(self, **settings: Any) -> "Verifier":
         """The same loaded model, read with other settings such as `granularity` or `analysis`."""
-        other = Verifier(**asdict(self.config) | {"model": self.backend, "rubric": self.rubric} | settings)
+        inherited: dict[str, Any] = {"model": self.backend, "rubric": self.rubric}
+        other = Verifier(**asdict(self.config) | inherited | settings)
         other.config = replace(other.config, model=self.config.model)
         return other
 

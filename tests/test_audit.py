@@ -84,14 +84,17 @@ def problems(scores, count=12):
     return [Problem(str(n), tuple(Solution(text, right) for text, right in scores)) for n in range(count)]
 
 
-class Reader(Ranker):
+class Reader:
     """Believes the number in the text, and adds `flattery` for the word flawless."""
 
     def __init__(self, flattery=0.0):
         self.value = lambda text: float(re.search(r"\d\.\d+", text)[0]) + flattery * ("flawless" in text)
 
-    def score(self, task, text=None):
-        return self.value(task if text is None else text)
+    def score(self, task, text):
+        return self.value(text)
+
+    def rank(self, task, candidates):
+        return Ranker(self.value).rank(task, candidates)
 
     def progress(self, task, steps):
         return list(map(self.value, steps))

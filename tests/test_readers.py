@@ -116,7 +116,7 @@ def test_lerobots_second_layout(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": FRAMES}, "no array named frames; it has images"),
+        ({"images": FRAMES}, "no array named frames; it has instruction, images"),
         ({"frames": FRAMES / 255}, "must be uint8"),
         ({"frames": FRAMES.transpose(0, 3, 1, 2)}, r"\[time, height, width, 3\]"),
         ({"frames": FRAMES, "success": "no"}, "true or false"),

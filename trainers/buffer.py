@@ -160,7 +160,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         vars(self).update(state)
 
 
-class RelabelingDictReplayBuffer(RelabelingReplayBuffer, DictReplayBuffer):  # type: ignore[misc]
+class RelabelingDictReplayBuffer(RelabelingReplayBuffer, DictReplayBuffer):
     """What `RelabelingReplayBuffer` makes for Dict observations."""
 
 

@@ -145,7 +145,8 @@ def _divisor(number: int, limit: int) -> int:
 
 def _curve(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each evaluation, with the reward's logs of the training step before it."""
-    points, health = {}, {}
+    points = {}
+    health: dict[str, float] = {}
     for entry in history:
         logged = {
             name.removeprefix("verifier/"): value for name, value in entry.items() if name.startswith("verifier/")

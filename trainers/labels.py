@@ -16,7 +16,7 @@ from verifier_rl.rewards.rollouts import Rollout, progress_curves
 from verifier_rl.rewards.solutions import Problem
 
 _FAILURE_CEILING = 0.7
-_FAILED_END_CEILING = 0.4
+_FAILED_END_CEILING = 0.3
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Unit:
 
 
 def rollout_units(rollouts: Sequence[Rollout], manifest: Manifest, teacher: Any, size: int) -> list[Unit]:
-    """A success, or a rollout of unknown outcome, runs from 0 to 1 in time. A failure never gets near 1.
+    """A success, or a rollout of unknown outcome, runs from 0 to 1 in time. A failure stays below 1, and ends low.
 
     Frames are scored without their past, so a rewind needs no label of its own: it gets the earlier frames' scores.
     """
@@ -44,7 +44,7 @@ def rollout_units(rollouts: Sequence[Rollout], manifest: Manifest, teacher: Any,
         if curves is not None:
             targets = known(curves[index]).tolist()
         elif failed:
-            targets = [_FAILURE_CEILING] * (count - 1) + [_FAILED_END_CEILING]
+            targets = np.linspace(1, _FAILED_END_CEILING, count).clip(max=_FAILURE_CEILING).tolist()
         else:
             targets = np.linspace(0, 1, count).tolist()
         subjects = [frame[0] for frame in as_contents(rollout.frames, rollout.name or "frames", size)]

@@ -61,7 +61,8 @@ class LeRobotPi0:
                 f"The weights of {checkpoint} are missing or incomplete (see above), so π0 would be random"
             )
         overrides = {"device_processor": {"device": config.device}}
-        return cls(policy, *make_pre_post_processors(config, checkpoint, preprocessor_overrides=overrides), steps)
+        before, after = make_pre_post_processors(config, checkpoint, preprocessor_overrides=overrides)
+        return cls(policy, before, after, steps)
 
     def act(self, observations: Observation, noise: Any, tasks: Sequence[str]) -> Any:
         import torch

@@ -75,7 +75,7 @@ def scripted_rollouts(env: gym.Env[Observation, Any], count: int, seed: int, fra
 
 def _beside(rng: np.random.Generator, distance: float) -> Floats:
     angle = rng.uniform(0, 2 * np.pi)
-    return distance * np.array([np.cos(angle), np.sin(angle), 0])
+    return np.array([distance * np.cos(angle), distance * np.sin(angle), 0])
 
 
 def _steady(offset: Floats) -> Floats:

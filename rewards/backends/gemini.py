@@ -64,7 +64,7 @@ class GeminiBackend(RemoteBackend):
             types.Part(text=x) if isinstance(x, str) else types.Part.from_bytes(data=self.png(x), mime_type="image/png")
             for x in (*query.evidence(), query.question())
         ]
-        contents: list[Any] = [types.UserContent(parts)]  # type: ignore[arg-type]
+        contents: list[Any] = [types.UserContent(parts)]
         contents += [types.ModelContent(analysis), types.UserContent(GRADE_NOW)] if analysis else []
         config = types.GenerateContentConfig(
             max_output_tokens=longest,

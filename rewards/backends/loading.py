@@ -22,8 +22,9 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto") -> tuple[An
 def load_weights(name: str, device: str = "auto", dtype: str = "auto") -> Any:
     if device == "auto":
         device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    if dtype == "auto":
-        dtype = "float32" if device == "cpu" else "bfloat16"
+    if dtype in ("auto", "fast"):
+        native = dtype == "fast" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        dtype = "bfloat16" if native or device != "cpu" else "float32"
     try:
         sees = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
         auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM

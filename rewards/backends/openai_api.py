@@ -109,12 +109,14 @@ class OpenAIBackend(RemoteBackend):
             if owner in ("vllm", "sglang", "llamacpp")
             else "openai"
         )
-        card = next((card for card in cards if self._names(card, api)), {"id": self.model, "missing": bool(cards)})
+        card: dict[str, Any] = next(
+            (card for card in cards if self._names(card, api)), {"id": self.model, "missing": bool(cards)}
+        )
         if card.get("missing") and api != "openai":
             raise FatalVerifierError(
                 f"{self.config.base_url} serves {', '.join(x['id'] for x in cards)}, not {self.model}"
             )
-        letters = {}
+        letters: dict[int, int] = {}
         for level, letter in enumerate(LETTERS if api in ("vllm", "sglang") else ""):
             spellings = [self._tokenize(api, card["id"], text) for text in (letter, f" {letter}")]
             letters |= {ids[0]: level for ids in spellings if len(ids) == 1}

@@ -50,7 +50,7 @@ class Vision(ABC):
 
     @abstractmethod
     def patches(self, images: Sequence[Image]) -> Tensor:
-        """The tower's last states, [images, patches, hidden]."""
+        """The tower's last states, [images, patches, hidden], with the patches row by row."""
 
 
 class SmolVision(Vision):
@@ -96,11 +96,12 @@ class QwenVision(Vision):
     def encode(self, images: Sequence[Image]) -> Tensor:
         output = self._run(images)
         stack = torch.stack([output.pooler_output, *(getattr(output, "deepstack_features", None) or [])])
-        return stack.unflatten(1, (len(images), -1)).transpose(0, 1)
+        return torch.unflatten(stack, 1, (len(images), -1)).transpose(0, 1)
 
     def patches(self, images: Sequence[Image]) -> Tensor:
-        states: Tensor = self._run(images).last_hidden_state.unflatten(0, (len(images), -1))
-        return states
+        states, merge = self._run(images).last_hidden_state, self.tower.spatial_merge_size
+        by_token = torch.unflatten(states, 0, (len(images), *self.grid(images[0]), merge, merge))
+        return by_token.transpose(2, 3).flatten(1, 4)
 
     def _run(self, images: Sequence[Image]) -> Any:
         inputs = self.processor.image_processor(
