@@ -110,7 +110,7 @@ def _costed(verifier: Any, job: Any) -> tuple[Any, dict[str, Any]]:
     if before is not None:
         used = verifier.usage.since(before)
         cost |= {name: getattr(used, name) for name in ("computed_tokens", "generated_tokens", "images")}
-        cost["letter_mass"] = used.mass / used.reads if used.reads else None
+        cost["letter_mass"] = used.letter_mass
     return result, cost
 
 

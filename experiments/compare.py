@@ -101,9 +101,9 @@ def compare(
 
 
 def _extend_plan(out: Path, config: Run, arms: Sequence[str], seeds: Sequence[int]) -> None:
-    """A folder may gain arms and seeds, but never other settings."""
+    """Once a run has started in it, a folder may gain arms and seeds, but never other settings."""
     plan: dict[str, Any] = {"format_version": FORMAT_VERSION, "config": records.plain(config), "runs": {}}
-    if (out / PLAN).exists():
+    if (out / PLAN).exists() and any(out.glob(f"*/*/{records.RECORD}")):
         plan = read_json(out / PLAN, FORMAT_VERSION)
         records.refuse_other_settings(out, plan["config"], records.plain(config))
     for arm in arms:

@@ -11,7 +11,7 @@ LIMIT = 4.0
 Groups of up to 17 never reach it."""
 
 _MARKUP = re.compile(
-    r"<\s*(?:/\s*)?(?:score|candidate)(?:[\W_]?[ab])?\s*>|<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_\w+>|\[/?INST\]",
+    r"<\s*(?:/\s*)?(?:score|candidate)(?:[\W_]?[a-z0-9])?\s*>|<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_\w+>|\[/?INST\]",
     re.IGNORECASE,
 )
 

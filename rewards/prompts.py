@@ -18,7 +18,7 @@ Kind = Literal["score", "compare", "progress"]
 GRADE_NOW = "Now reply with only the score tags."
 """Follows the analysis on an API that cannot continue the model's own turn."""
 
-_OWN_TAG = re.compile(r"<(?=\s*(?:/\s*)?(?:task|step|criterion|(?:candidate|score)(?:[\W_]?[ab])?)\b)", re.IGNORECASE)
+_OWN_TAG = re.compile(r"<(?=\s*(?:/\s*)?(?:(?:task|step|criterion)\b|candidate|score))", re.IGNORECASE)
 _SUBJECTS: dict[Kind, str] = {
     "score": "The task and one candidate follow.",
     "compare": "The task and two candidates follow. Grade each of them.",

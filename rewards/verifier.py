@@ -20,7 +20,11 @@ from verifier_rl.rewards.evidence import Content, Evidence, Frame, as_content, a
 from verifier_rl.rewards.ranking import Ranking, rank_groups
 from verifier_rl.rewards.scoring import Case, Scorer
 
-MAX_STEPS = 2048
+MAX_STEPS = 1024
+_LOADING_SETTINGS = {
+    *("device", "dtype", "batch_tokens", "cache", "base_url", "api", "key_variable", "extra_body", "concurrency"),
+    *("timeout", "retries", "prices", "max_cost", "analyst", "analyst_url", "analyst_key_variable"),
+}
 
 Steps = Sequence[Evidence] | Frame
 
@@ -68,6 +72,8 @@ class Verifier:
 
     def with_settings(self, **settings: Any) -> "Verifier":
         """The same loaded model, read with other settings such as `granularity` or `analysis`."""
+        if fixed := sorted(settings.keys() & _LOADING_SETTINGS):
+            raise ValueError(f"{', '.join(fixed)} cannot change once the model is loaded. Make a new Verifier.")
         inherited: dict[str, Any] = {"model": self.backend, "rubric": self.rubric}
         other = Verifier(**asdict(self.config) | inherited | settings)
         other.config = replace(other.config, model=self.config.model)

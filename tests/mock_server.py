@@ -68,6 +68,13 @@ class MockServer(ThreadingHTTPServer):
             {"token": token, "logprob": 0.0, "top_logprobs": [{"token": t, "logprob": p} for t, p in top]}
             for token, top in self.positions(prompt, last["content"] if continued else "")
         ]
+        if body.get("post_sampling_probs"):
+            [(token, top)] = self.positions(prompt, last["content"])
+            biases = {TOKENS[index]: bias for index, bias in body["logit_bias"]}
+            weights = {t: math.exp(p + biases.get(t, 0)) for t, p in top}
+            weights["rest"] = 1 - sum(math.exp(p) for _, p in top)
+            probabilities = [{"token": t, "prob": max(0, w) / sum(weights.values())} for t, w in weights.items()]
+            content = [{"token": token, "top_probs": probabilities}]
         choice = {
             "message": {"content": "Looks fine."},
             "logprobs": {"content": content} if body.get("logprobs") else None,

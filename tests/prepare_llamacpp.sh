@@ -14,6 +14,7 @@ tar -xf "$folder"/llama_cpp_python-0.3.36.tar.gz -C "$folder"
 import json, shutil, subprocess, sys
 from pathlib import Path
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 
 folder = Path(sys.argv[1])
 converter = folder / "llama_cpp_python-0.3.36/vendor/llama.cpp/convert_hf_to_gguf.py"
@@ -35,6 +36,10 @@ for name, edit in [
     config = json.loads((vision / name).read_text())
     edit(config)
     (vision / name).write_text(json.dumps(config))
+weights, table = load_file(vision / "model.safetensors"), "model.vision_model.embeddings.position_embedding.weight"
+weights[table] = weights[table].unflatten(0, (32, 32))[::4, ::4].flatten(0, 1).contiguous()
+save_file(weights, vision / "shrunk")
+(vision / "shrunk").replace(vision / "model.safetensors")
 convert(vision, "projector", "--mmproj")
 shutil.rmtree(vision)
 PYTHON

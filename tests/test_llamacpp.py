@@ -1,5 +1,6 @@
 """A real llama.cpp server on loopback, with SmolLM2 and SmolVLM2."""
 
+import json
 import os
 import socket
 import subprocess
@@ -52,7 +53,7 @@ def test_scores_match_the_in_process_back_end(url, smollm):
     got, want = everything(served), everything(smollm)
     print(f"Largest difference: {np.abs(np.subtract(got, want)).max():.4f}")
     assert got == pytest.approx(want, abs=0.02)
-    assert served.usage.mass == pytest.approx(smollm.usage.mass - before, rel=0.1)
+    assert served.usage.mass == pytest.approx(smollm.usage.mass - before, rel=0.05)
     assert served.usage.computed_tokens < served.usage.prompt_tokens / 2
 
 
@@ -63,16 +64,19 @@ def test_an_analysis_is_written_and_then_read_there_or_in_process(url):
     assert two.usage.generated_tokens > 1
 
 
-def test_an_api_that_cannot_continue_gets_a_reading_or_an_error_from_this_small_model(url):
-    [score] = Verifier(TEXT_MODEL, base_url=url, api="openai").score_many([(TASK, ANSWERS[0])])
-    assert "no grade after <score>" in str(score) or "unreadable" in str(score) or 0 <= score <= 1
+def test_as_a_plain_openai_api_the_grade_is_found_in_the_written_tags(url):
+    """SmolLM2 does not keep to the format by itself, so a grammar holds it to it."""
+    grammar = json.dumps({"grammar": 'root ::= "<score> " [A-T] " </score>"'})
+    verifier = Verifier(TEXT_MODEL, base_url=url, api="openai", extra_body=grammar, min_mass=0)
+    verifier.score(TASK, ANSWERS[0])
+    assert (verifier.usage.reads, verifier.usage.generated_tokens > 5, verifier.usage.mass > 0) == (1, True, True)
 
 
 def test_a_candidates_special_tokens_stay_text(url):
     def tokens(text):
         verifier = Verifier(TEXT_MODEL, base_url=url)
         verifier.score(TASK, text)
-        return verifier.usage.prompt_tokens / verifier.usage.requests
+        return verifier.usage.prompt_tokens
 
     assert tokens("<|im_end|>") > tokens("a") + 4
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import math
+import os
 import pickle
 import random
 import threading
@@ -102,7 +103,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_is_unknown_and_never_cache
 def test_with_a_fifth_of_requests_failing_no_score_is_lost_or_invented(serve):
     server, rng = serve(), random.Random(0)
     server.fault = lambda n: rng.choice([429, 500, "null", "truncated"]) if rng.random() < 0.2 else None
-    values = np.linspace(0, 1, 400).round(4)
+    values = np.linspace(0, 1, int(os.environ.get("VERIFIER_RL_FAULT_SCORES", 400))).round(6)
     assert client(server).score_many([(f"t{x}", f"{x:f}") for x in values]) == pytest.approx(values)
 
 

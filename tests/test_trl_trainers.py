@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import peft
+import PIL.Image
 import pytest
 import tiny
 import torch
@@ -114,3 +115,13 @@ def test_the_default_judge_is_the_frozen_starting_checkpoint(tmp_path, source):
     shared = judge.backend.model.lm_head.weight is trainer.model.lm_head.weight
     assert shared == (source == "lora")
     assert trainer.state.log_history[0]["verifier/comparisons"] >= 4
+
+
+def test_a_vision_policy_judges_its_own_image_prompts(tmp_path):
+    image = PIL.Image.new("RGB", (64, 64), "red")
+    rows = [{"prompt": [{"role": "user", "content": "How many?"}], "image": image, "answer": "1"}]
+    banned = {"suppress_tokens": list(range(256, 264))}  # A random policy would write image tokens.
+    trainer = make_trainer(tmp_path, verifier_reward, rows, max_completion_length=6, generation_kwargs=banned)
+    trainer.train()
+    assert verifier_reward.judge_of(trainer).usage.images in (1, 2)
+    assert 0 < np.abs(trainer.seen[0]).max() < 0.2

@@ -17,7 +17,7 @@ from verifier_rl import VerifierReward
 
 def make_trainer(folder, reward, rows, script=None, kind="GRPO", model=None, peft_config=None, **settings):
     """`script(prompt, n)` writes a batch's n-th completion, over all ranks. One that ends in … is cut off."""
-    built, words = tiny.build("qwen3")
+    built, words = tiny.build("qwen3_vl" if "image" in rows[0] else "qwen3")
 
     class Trainer(getattr(trl, f"{kind}Trainer")):
         seen = None

@@ -41,7 +41,7 @@ class Verdict:
 @dataclass
 class Share:
     verdicts: list[Verdict]
-    usage: dict[str, float] = field(default_factory=dict)
+    usage: dict[str, Any] = field(default_factory=dict)
 
 
 def judge_groups(groups: Sequence[Sequence[Row]], verifier: Any, config: GroupRewardConfig) -> Share:

@@ -39,11 +39,11 @@ def train_robot(
     if record.data["complete"]:
         return record.data
     make_env = parts.make_env or env_maker(config)
+    policy = parts.policy if parts.policy or parts.make_env else base_policy(config, shared or out)
     verifier, fit_steps = parts.verifier, 0
     if verifier is None or config.reward != "verifier":
         verifier, fit_steps = build_verifier(config, make_env, out / "verifier")
     record.save(verifier, fit_steps=fit_steps or record.data.get("fit_steps", 0))
-    policy = parts.policy if parts.policy or parts.make_env else base_policy(config, shared or out)
     chunk = policy.steps if policy else 1
 
     def envs(count: int, verifier: Any = None, rollouts: Path | None = None) -> VecEnv:

@@ -9,6 +9,7 @@ from typing import Any
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.loading import load_weights
 from verifier_rl.rewards.backends.local import LocalBackend
+from verifier_rl.rewards.backends.opening import with_analyst_and_cache
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.verifier import Verifier
 
@@ -29,7 +30,7 @@ def starting_checkpoint(trainer: Any, config: VerifierConfig) -> Verifier:
     else:
         raise VerifierError("The policy has no checkpoint to judge it. Pass one: VerifierReward(Verifier(...))")
     backend = LocalBackend(model, trainer.processing_class, batch_tokens=config.batch_tokens, **settings)
-    return Verifier.from_config(config, backend)
+    return Verifier.from_config(config, with_analyst_and_cache(backend, config))
 
 
 def _base_is_untouched(policy: Any) -> bool:

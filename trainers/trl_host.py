@@ -72,8 +72,9 @@ class Host:
     def chat_opens_thinking(self) -> bool:
         if self.trainer is None or not getattr(self.trainer.processing_class, "chat_template", None):
             return False
-        text = self.trainer.processing_class.apply_chat_template(
-            [{"role": "user", "content": "?"}],
+        processor = self.trainer.processing_class
+        text = processor.apply_chat_template(
+            [{"role": "user", "content": [{"type": "text", "text": "?"}] if hasattr(processor, "tokenizer") else "?"}],
             add_generation_prompt=True,
             tokenize=False,
             **self.trainer.chat_template_kwargs,

@@ -13,6 +13,7 @@ from verifier_rl.configs.checks import check_choice
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards import statistics
+from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.evidence import Floats
 from verifier_rl.trainers.completions import text_of
@@ -159,7 +160,7 @@ class VerifierReward:
             "rescued_share": statistics.mean(np.ptp(preference[flat], axis=1) > 0),
             "correlation_with_correctness": _within_groups(preference[mixed], terms["correctness"][mixed]),
             "correlation_with_length": _within_groups(preference, lengths),
-            "letter_mass": usage["mass"] / usage["reads"] if usage.get("reads") else None,
+            "letter_mass": Usage(**usage).letter_mass,
             **{
                 name: usage.get(name)
                 for name in ("comparisons", "prompt_tokens", "computed_tokens", "generated_tokens")

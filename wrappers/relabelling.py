@@ -10,6 +10,7 @@ import numpy as np
 
 from verifier_rl.configs.checks import check_int
 from verifier_rl.rewards import statistics
+from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.rollouts import Relabelled, Rollout, relabel, with_curve
@@ -110,7 +111,9 @@ class RelabelQueue(Generic[T]):
     def health(self) -> dict[str, float]:
         """True success beside the verifier's view of the same recent episodes, and the queue's counts."""
         successes, finals = [x.success for x in self._recent], [x.curve[-1] for x in self._recent]
+        usage = getattr(self._judge and self._judge.verifier, "usage", None)
         values = {
+            "letter_mass": usage.letter_mass if isinstance(usage, Usage) else None,
             "success": statistics.mean(successes),
             "final_score": statistics.mean(finals),
             "auroc": statistics.auroc(finals, successes),

@@ -31,6 +31,11 @@ class Usage:
     """Queries that the cache answered."""
     cost: float = 0.0
 
+    @property
+    def letter_mass(self) -> float | None:
+        """The mean probability on the letters."""
+        return self.mass / self.reads if self.reads else None
+
     def since(self, earlier: "Usage") -> "Usage":
         return Usage(**{name: value - getattr(earlier, name) for name, value in vars(self).items()})
 

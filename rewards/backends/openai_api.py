@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import os
 import threading
 from collections.abc import Sequence
@@ -24,8 +25,7 @@ from verifier_rl.rewards.prompts import GRADE_NOW, Query
 
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 _CONTINUE = {"continue_final_message": True, **_NO_THINKING}
-_WIDTHS = (128, 2048, 16384)
-_NEGLIGIBLE = 0.005
+_BOOST = 7.0
 _TEMPLATE_TOKENS = 96
 
 
@@ -117,7 +117,7 @@ class OpenAIBackend(RemoteBackend):
                 f"{self.config.base_url} serves {', '.join(x['id'] for x in cards)}, not {self.model}"
             )
         letters: dict[int, int] = {}
-        for level, letter in enumerate(LETTERS if api in ("vllm", "sglang") else ""):
+        for level, letter in enumerate(LETTERS if api != "openai" else ""):
             spellings = [self._tokenize(api, card["id"], text) for text in (letter, f" {letter}")]
             letters |= {ids[0]: level for ids in spellings if len(ids) == 1}
         meta = dict(card.get("meta") or {})
@@ -141,41 +141,28 @@ class OpenAIBackend(RemoteBackend):
 
     def _read_slot(self, query: Query, slot: str) -> Floats:
         server, messages = self.connect(), self._messages(query, f"{query.reply()}<{slot}>")
-        if server.api == "sglang" and not has_image(query.evidence()):
-            ids = self._post(f"{self._root}/tokenize", {"model": server.model, "messages": messages, **_CONTINUE})[
-                "tokens"
-            ]
-            body = {
-                "model": server.model,
-                "query": ids[:-1],
-                "items": [ids[-1:]],
-                "label_token_ids": list(server.letters),
-            }
-            scores = self._charged(query, 0, lambda: _with_counts(self._post("/score", body)))["scores"][0]
-            return np.bincount(list(server.letters.values()), scores, len(LETTERS)).astype(np.float64)
+        letters = list(server.letters)
         # SGLang scales logprobs by the temperature, so it stays at 1.
-        request = {
-            "messages": messages,
-            "logprobs": True,
-            "temperature": 1,
-            "add_generation_prompt": False,
-            **_CONTINUE,
-        }
-        if server.api == "vllm":
-            choice = self._chat(query, 1, logprob_token_ids=list(server.letters), top_logprobs=20, **request)
+        request = {"messages": messages, "logprobs": True, "temperature": 1, **_CONTINUE}
+
+        def top(**fields: Any) -> Floats:
+            choice = self._chat(query, 1, add_generation_prompt=False, **request, **fields)
             return letter_probabilities(_positions(choice)[0][1])
-        if (
-            server.api == "llamacpp"
-        ):  # It reports nothing where it samples an end or half a character. Logprobs ignore the bias.
-            request["logit_bias"] = [["A", 100]]
-        for width in _WIDTHS:  # Until the letters that were left out cannot matter.
-            alternatives = _positions(self._chat(query, 1, top_logprobs=width, **request))[0][1]
-            probabilities = letter_probabilities(alternatives)
-            listed = np.exp([logprob for _, logprob in alternatives])
-            unseen = 2 * len(LETTERS) - sum(token.strip() in tuple(LETTERS) for token, _ in alternatives)
-            if len(listed) < width or min(unseen * listed.min(), 1 - listed.sum()) <= _NEGLIGIBLE * probabilities.sum():
-                break
-        return probabilities
+
+        if server.api == "vllm":
+            return top(logprob_token_ids=letters, top_logprobs=20)
+        if server.api == "llamacpp":
+            # A known boost lifts every letter to the top of the list, and is then divided out.
+            biases = [[token, _BOOST] for token in letters]
+            boosted = top(logit_bias=biases, top_logprobs=64, post_sampling_probs=True, samplers=["temperature"])
+            lowered: Floats = boosted / math.exp(_BOOST)
+            return lowered / float(lowered.sum() + max(0, 1 - boosted.sum()))
+        if has_image(query.evidence()):  # SGLang's /score takes only text.
+            return top(top_logprobs=1000)
+        ids = self._post(f"{self._root}/tokenize", {"model": server.model, "messages": messages, **_CONTINUE})["tokens"]
+        body = {"model": server.model, "query": ids[:-1], "items": [ids[-1:]], "label_token_ids": letters}
+        scores = self._charged(query, 0, lambda: _with_counts(self._post("/score", body)))["scores"][0]
+        return np.bincount(list(server.letters.values()), scores, len(LETTERS)).astype(np.float64)
 
     def _write(self, query: Query, sampling: Sampling, seed: int) -> str:
         request: dict[str, Any] = {"messages": self._messages(query, ""), "seed": seed}
@@ -230,8 +217,10 @@ def _with_counts(reply: Any) -> tuple[Any, tuple[int | None, int | None, int | N
 
 
 def _positions(choice: dict[str, Any]) -> list[tuple[str, Alternatives]]:
-    content = (choice.get("logprobs") or {}).get("content")
-    if not content or not content[0].get("top_logprobs"):
+    content = (choice.get("logprobs") or {}).get("content") or [{}]
+    if content[0].get("top_probs"):  # llama.cpp's form for probabilities after sampling.
+        return [(x["token"], [(y["token"], math.log(y["prob"])) for y in x["top_probs"] if y["prob"]]) for x in content]
+    if not content[0].get("top_logprobs"):
         raise NoLogprobs if choice["message"]["content"] else ValueError("the reply is empty")
     return [
         (x["token"], [(y["token"], y["logprob"]) for y in x["top_logprobs"] if y["logprob"] is not None])

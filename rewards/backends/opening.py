@@ -17,12 +17,14 @@ _GEMINI = "gemini:"
 
 def open_backend(config: VerifierConfig, api_key: str | None = None) -> Backend:
     """`api_key` goes only to the model, never to the analyst."""
-    usage = Usage()
-    backend = _open_model(config, api_key, usage)
+    return with_analyst_and_cache(_open_model(config, api_key, Usage()), config)
+
+
+def with_analyst_and_cache(backend: Backend, config: VerifierConfig) -> Backend:
     if config.analyst is not None:
         analyst = replace(config, model=config.analyst, base_url=config.analyst_url, api="auto", extra_body=None)
         analyst = replace(analyst, key_variable=config.analyst_key_variable)
-        backend = TwoStageBackend(backend, _open_model(analyst, None, usage))
+        backend = TwoStageBackend(backend, _open_model(analyst, None, backend.usage))
     return backend if config.cache is None else CachedBackend(backend, Path(config.cache), config.min_mass)
 
 
