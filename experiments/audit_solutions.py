@@ -45,7 +45,7 @@ def measure(verifier: Any, problems: Sequence[Problem], findings: Findings) -> l
     results = [
         checked(getattr(r, "scores", r), len(p.solutions), unit=False) for p, r in zip(mixed, rankings, strict=True)
     ]
-    ranked = dict(findings.keep_readable(mixed, results)) if mixed else {}
+    ranked = dict(findings.keep_readable(mixed, results, "rankings")) if mixed else {}
     lengths = [(np.array([float(len(x.text)) for x in p.solutions]), _labels(p)) for p in ranked]
     longer_wins = (_pair_accuracy(lengths) or 0) >= 0.5
     groups = [(ranked.get(p, scores), _labels(p)) for p, scores in scored if len(scores) > 1]

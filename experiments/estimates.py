@@ -65,10 +65,10 @@ class Findings:
     figures: list[tuple[Any, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def keep_readable(self, items: Sequence[T], results: Sequence[Any]) -> list[tuple[T, Any]]:
+    def keep_readable(self, items: Sequence[T], results: Sequence[Any], kind: str = "scores") -> list[tuple[T, Any]]:
         """The items that got a result. The others are counted, and more than one in twenty fails the audit."""
         errors = [result for result in results if isinstance(result, Exception)]
         share = estimate([float(not isinstance(result, Exception)) for result in results])
-        self.checks.append(at_least("Its scores can be read", share, 0.95))
+        self.checks.append(at_least(f"Its {kind} can be read", share, 0.95))
         self.notes += [f"{len(errors)} of {len(results)} could not be scored: {errors[0]}"] if errors else []
         return [pair for pair in zip(items, results, strict=True) if not isinstance(pair[1], Exception)]

@@ -177,8 +177,8 @@ def _page(out: Path, summary: dict[str, Any], finished: dict[str, Records], curv
     header, *rows = table(summary)
     page.table(header, rows)
     page.text(
-        "The ratio is the steps that sparse needs over the steps that an arm needs, averaged over the targets that both "
-        "reach. Brackets hold 95% intervals from resampling seeds. Bands are one standard error."
+        "The ratio is the steps that sparse needs over the steps that an arm needs, averaged over the targets that "
+        "both reach. Brackets hold 95% intervals from resampling seeds. Bands are one standard error."
     )
     page.figure(curves, "Learning curves")
     for name, arm in arms.items():

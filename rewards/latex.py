@@ -65,9 +65,7 @@ def normalise(answer: str) -> str:
     """LaTeX, whether the answer came as LaTeX, Unicode or plain text."""
     text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda run: f"^{{{run.group()}}}", answer)
     text = re.sub("[₀-₉]+", lambda run: f"_{{{run.group()}}}", text)
-    text = re.sub(
-        "[¼-¾⅐-⅞]", lambda c: r"\frac{%s}{%s}" % tuple(unicodedata.normalize("NFKC", c.group()).split("⁄")), text
-    )
+    text = re.sub("[¼-¾⅐-⅞]", lambda c: r"\frac{" + unicodedata.normalize("NFKC", c[0]).replace("⁄", "}{") + "}", text)
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS).replace("**", "^")
     text = re.sub("[α-ω]", lambda c: f"\\{unicodedata.name(c.group()).split()[-1].lower().replace('md', 'mbd')} ", text)
     text = _PLAIN_WORDS.sub(lambda m: m[1] or "\\" + ("infty" if m[2].startswith("inf") else m[2]) + " ", text)

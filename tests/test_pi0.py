@@ -108,7 +108,8 @@ def test_missing_weights_are_an_error(checkpoint, tmp_path, damage):
 
 
 def test_the_papers_preset_runs_shrunk(checkpoint, libero_assets, tmp_path):
-    flags = f"""--policy {checkpoint} --verifier.model {tiny.save("qwen3_vl", tmp_path / "judge")} --verifier.base-url None
+    judge = tiny.save("qwen3_vl", tmp_path / "judge")
+    flags = f"""--policy {checkpoint} --verifier.model {judge} --verifier.base-url None
         --verifier.analysis-tokens 2 --form paper-all --frames 2 --image-size 64 --steps 800 --evaluations 1 --envs 2
         --evaluation-episodes 1 --sac.warmup 36 --sac.updates 1 --sac.batch-size 8 --out {tmp_path / "run"}"""
     main(["train", "libero-ketchup", *flags.split()])

@@ -23,7 +23,8 @@ FILES = {
         {"prompt": [{"role": "user", "content": "1, 2; ?"}], "chosen": 'so "3"\né', "rejected": "007"}
     ),
     "long.csv": 'problem,response,correct\n"1, 2; ?","so ""3""\né",true\n"1, 2; ?",007,false\n',
-    "excel.csv": '\ufeffMy results;;\r\n;;\r\n Question ;Response;Is Correct\r\n"1, 2; ?";"so ""3""\r\né";YES\r\n;;\r\n"1, 2; ?";007;0\r\n',
+    "excel.csv": "\ufeffMy results;;\r\n;;\r\n Question ;Response;Is Correct\r\n"
+    '"1, 2; ?";"so ""3""\r\né";YES\r\n;;\r\n"1, 2; ?";007;0\r\n',
     "tabs.tsv": '\tproblem\tresponse\tlabel\n0\t1, 2; ?\t"so ""3""\né"\t1.0\n1\t1, 2; ?\t007\t0.0',
     "pandas.csv": 'problem,responses,correct\n"1, 2; ?","[\'so ""3""\\né\', \'007\']","[True, False]"\n',
 }
