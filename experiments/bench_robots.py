@@ -78,6 +78,7 @@ def libero(config: BenchConfig) -> dict[str, Any]:
     stock_time = sum(seconds(stock.step, action.astype(float)) for action in actions)
     same = np.array_equal(stock.get_sim_state(), inner.inner.sim.get_state().flatten())
     stock.close()
+    ours.close()
     return {
         "ratio": stock_time / our_time,
         "steps_per_second": len(actions) / our_time,

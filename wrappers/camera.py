@@ -81,7 +81,7 @@ def _free(gl: Any, context: Any) -> None:
     """Textures are freed in whichever GL context is current: in another env's, that would corrupt its frames."""
     try:
         gl.make_current()
-    except RuntimeError:  # The garbage collector is on another thread, which cannot take the context.
+    except Exception:  # The garbage collector is on another thread, or the display is closed already.
         return
     context.free()
     gl.free()
