@@ -14,7 +14,7 @@ test: .venv/ready renderer
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p verifier_rl
+	$(BIN)/mypy --strict -p verifier_rl
 	$(BIN)/lint-imports
 
 test-servers: $(LLAMA)/ready

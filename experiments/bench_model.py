@@ -80,7 +80,8 @@ def scaling(config: BenchConfig) -> dict[str, Any]:
 
 def _recording(model: str, config: BenchConfig, **settings: Any) -> tuple[Verifier, LocalBackend, list[Query]]:
     """A warm verifier, and the list that its queries go into."""
-    verifier, asked = Verifier(model, dtype=config.dtype, min_mass=0, **settings), []
+    verifier = Verifier(model, dtype=config.dtype, min_mass=0, **settings)
+    asked: list[Query] = []
     backend: Any = verifier.backend
     verifier.score("warm", "up")
     read = backend.read

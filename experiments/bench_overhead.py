@@ -76,7 +76,7 @@ def peer(config: BenchConfig) -> dict[str, Any]:
     matched = {"analysis": True, "analysis_tokens": config.peer_tokens}
 
     def capped(url: str) -> Any:
-        client = openai.OpenAI(base_url=url, api_key="none", timeout=3600)
+        client: Any = openai.OpenAI(base_url=url, api_key="none", timeout=3600)
 
         def create(**request: Any) -> Any:
             return client.chat.completions.create(

@@ -64,8 +64,9 @@ def show(value: Any) -> str:
 def filmstrip(frames: Frame, curve: Sequence[float], title: str) -> Figure:
     """Up to ten of a rollout's frames, each above its point on the progress curve."""
     shown = evenly_spaced(len(frames), 10)
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
-    top, bottom = figure.subplots(2, 1, height_ratios=[1, 1.6])
+    height = 9.3 / len(shown) * frames.shape[1] / frames.shape[2]  # In inches, so that the frames keep their shape.
+    figure = Figure(figsize=(10, height + 2.3), layout="constrained")
+    top, bottom = figure.subplots(2, 1, height_ratios=[height, 1.5])
     top.imshow(np.concatenate(frames[shown], axis=1), aspect="auto")
     top.axis("off")
     top.set_title(title, parse_math=False, loc="left", fontsize=10)

@@ -22,12 +22,13 @@ def substitutes(tmp_path_factory):
     text, vision = (repr(tiny.save(kind, folder / kind)) for kind in ("qwen3", "qwen3_vl"))
     (folder / "math.jsonl").write_text(json.dumps({"problem": "1 + 1?", "solution": "\\boxed{2}"}))
     short = "max_steps=1, per_device_train_batch_size=2, num_generations=2, max_completion_length=4"
+    short += ", use_cpu=True, bf16=False"
     yield {
         r'"Qwen/Qwen3-32B", (\w+_url)="[^"]+"': rf'"judge", \1="{server.url}"',
         r'"Qwen/Qwen3-\d+B"': text,
         r'"Qwen/Qwen3-VL-8B-Instruct"': vision,
         r'"DigitalLearningGmbH/MATH-lighteval"': f'"json", data_files="{folder}/math.jsonl"',
-        r"train_dataset=math": f'train_dataset=math, args=__import__("trl").GRPOConfig({short}, use_cpu=True, bf16=False)',
+        r"train_dataset=math": f'train_dataset=math, args=__import__("trl").GRPOConfig({short})',
         r"100_000, evaluation_episodes=20": "10, evaluation_episodes=1, evaluations=1, frames=2",
         r"100_000": "70",
         r"count=10": "count=4",
