@@ -14,6 +14,8 @@ from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.prompts import GRADE_NOW, Query
 
 _HOST = "https://generativelanguage.googleapis.com"
+_DROPPED = ("RemoteProtocolError", "ReadError", "WriteError")
+"""The SDK does not retry a dropped connection, so it is treated as a truncated reply."""
 
 
 class GeminiBackend(RemoteBackend):
@@ -80,6 +82,8 @@ class GeminiBackend(RemoteBackend):
             except ValueError:  # A malformed reply, which the caller retries.
                 raise
             except Exception as error:  # The SDK passes on the errors of whichever HTTP library it chose.
+                if type(error).__name__ in _DROPPED:
+                    raise ValueError(str(error)) from None
                 failure: VerifierError = self.failure(getattr(error, "code", None), error)
             else:
                 used = reply.usage_metadata or types.GenerateContentResponseUsageMetadata()
