@@ -3,12 +3,9 @@
 import base64
 import json
 import math
-import os
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
-from pathlib import PurePath
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,9 +14,10 @@ import openai
 
 from verifier_rl.configs.verifier import LETTERS, VerifierConfig
 from verifier_rl.rewards.backends.base import Sampling, Usage
+from verifier_rl.rewards.backends.openai_server import Server, identify, list_models, make_client
 from verifier_rl.rewards.backends.remote import NoLogprobs, RemoteBackend, find_key
 from verifier_rl.rewards.backends.replies import Alternatives, after_tags, letter_probabilities
-from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
+from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.evidence import Floats, has_image
 from verifier_rl.rewards.prompts import GRADE_NOW, Query
 
@@ -27,16 +25,6 @@ _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 _CONTINUE = {"continue_final_message": True, **_NO_THINKING}
 _BOOST = 7.0
 _TEMPLATE_TOKENS = 96
-
-
-@dataclass(frozen=True)
-class _Server:
-    api: str
-    model: str
-    context: int | None
-    build: Any
-    letters: dict[int, int]
-    """The level of each token id that spells a letter."""
 
 
 class OpenAIBackend(RemoteBackend):
@@ -47,24 +35,10 @@ class OpenAIBackend(RemoteBackend):
         self._own = urlsplit(config.base_url)[:2] == ("https", "api.openai.com")
         key = find_key(key, config.key_variable, ["OPENAI_API_KEY"] * self._own)
         super().__init__(model, config, key, usage)
-        # The SDK reads these from the environment, where they are meant for OpenAI alone.
-        ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
-        omitted = (
-            []
-            if self._own
-            else [x for x in ambient if x and x.lower() != "authorization"] + ["OpenAI-Organization", "OpenAI-Project"]
-        )
-        headers: dict[str, Any] = dict.fromkeys(omitted, openai.omit) | {"Authorization": f"Bearer {key or 'none'}"}
-        self._client = openai.OpenAI(
-            base_url=config.base_url,
-            api_key=key or "none",
-            default_headers=headers,
-            max_retries=config.retries,
-            timeout=openai.Timeout(config.timeout, connect=min(5, config.timeout)),
-        )
+        self._client = make_client(config, key, self._own)
         self._root = config.base_url.rstrip("/").removesuffix("/v1")
         self._extra = json.loads(config.extra_body or "{}")
-        self._server: _Server | None = None
+        self._server: Server | None = None
         self._connecting = threading.Lock()
 
     @property
@@ -72,7 +46,7 @@ class OpenAIBackend(RemoteBackend):
         server = self.connect()
         return super().identity | {"api": server.api, "build": server.build}
 
-    def connect(self) -> _Server:
+    def connect(self) -> Server:
         with self._connecting:
             self._server = self._server or self._probe()
             self.per_slot_cache = self._server.api == "llamacpp"
@@ -89,46 +63,12 @@ class OpenAIBackend(RemoteBackend):
             len(text.encode()) <= room or len(self._tokenize(server.api, server.model, text)) <= room for text in texts
         ]
 
-    def _probe(self) -> _Server:
-        """A wrong URL, key or model fails here, within seconds."""
+    def _probe(self) -> Server:
         try:
-            try:
-                listed = self._client.with_options(max_retries=1, timeout=4).get("/models", cast_to=object)
-            except (openai.InternalServerError, openai.RateLimitError):  # It is there, but busy or still loading.
-                listed = self._client.get("/models", cast_to=object)
-        except openai.NotFoundError:
-            listed = None
+            cards = list_models(self._client)
         except openai.APIError as error:
             raise self.failure(getattr(error, "status_code", 404), error) from None
-        cards = listed.get("data") or [] if isinstance(listed, dict) else []
-        owner = cards[0].get("owned_by") if cards else None
-        api = (
-            self.config.api
-            if self.config.api != "auto"
-            else owner
-            if owner in ("vllm", "sglang", "llamacpp")
-            else "openai"
-        )
-        card: dict[str, Any] = next(
-            (card for card in cards if self._names(card, api)), {"id": self.model, "missing": bool(cards)}
-        )
-        if card.get("missing") and api != "openai":
-            raise FatalVerifierError(
-                f"{self.config.base_url} serves {', '.join(x['id'] for x in cards)}, not {self.model}"
-            )
-        letters: dict[int, int] = {}
-        for level, letter in enumerate(LETTERS if api != "openai" else ""):
-            spellings = [self._tokenize(api, card["id"], text) for text in (letter, f" {letter}")]
-            letters |= {ids[0]: level for ids in spellings if len(ids) == 1}
-        meta = dict(card.get("meta") or {})
-        context = card.get("max_model_len") or meta.pop("n_ctx", None)
-        return _Server(api, card["id"], context, [card["id"], card.get("root"), meta], letters)
-
-    def _names(self, card: dict[str, Any], api: str) -> bool:
-        """llama.cpp answers to any name, and lists its file: there, the file's name must begin with the model's."""
-        short = PurePath(self.model).name.lower().removesuffix("-gguf")
-        loosely = api == "llamacpp" and PurePath(card["id"]).name.lower().startswith(short)
-        return loosely or self.model in (card["id"], *(card.get("aliases") or ()))
+        return identify(self.model, self.config, cards, self._tokenize)
 
     def _read(self, query: Query) -> Floats:
         api = self.connect().api

@@ -30,14 +30,10 @@ def check_against_plain(model: Any, engine: Engine, tokenize: Callable[[str], Pi
         raise VerifierError(f"{refusal}: it does not know {', '.join(sorted(unknown))} layers")
     root, first, second = map(tokenize, ["Water freezes at", " night, says the old red fox:", " zero degrees"])
     try:
-        states = {
-            i: state
-            for ids, hidden in engine.run([[root, first], [root, second]], Trunk())
-            for i, state in zip(ids, hidden, strict=True)
-        }
+        *_, (_, hidden) = engine.run([[root, first], [root, second]], Trunk())
     except (TypeError, AttributeError, KeyError, ValueError) as error:
         raise VerifierError(f"{refusal}: {error}") from error
-    tree = model.get_output_embeddings()(states[1]).float()
+    tree = model.get_output_embeddings()(hidden[-1]).float()
     ids = torch.from_numpy(np.concatenate([root.ids, second.ids]))[None].to(model.device)
     # Through the class, since a trainer wraps the instance's forward in autocast.
     plain = type(model).forward(model, input_ids=ids, use_cache=False).logits[0, -1].float()

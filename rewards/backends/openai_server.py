@@ -1,0 +1,78 @@
+"""Connect to an OpenAI-compatible API, and find out which server it is."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import openai
+
+from verifier_rl.configs.verifier import LETTERS, VerifierConfig
+from verifier_rl.rewards.errors import FatalVerifierError
+
+_OPEN_SERVERS = ("vllm", "sglang", "llamacpp")
+
+
+@dataclass(frozen=True)
+class Server:
+    api: str
+    model: str
+    context: int | None
+    build: Any
+    """What its model list says about the weights."""
+    letters: dict[int, int]
+    """The level of each token id that spells a letter."""
+
+
+def make_client(config: VerifierConfig, key: str | None, is_openai: bool) -> openai.OpenAI:
+    headers: dict[str, Any] = {}
+    if not is_openai:  # The SDK reads these from the environment, where they are meant for OpenAI alone.
+        custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+        names = [*custom, "OpenAI-Organization", "OpenAI-Project"]
+        headers = {name: openai.omit for name in names if name.lower() not in ("", "authorization")}
+    return openai.OpenAI(
+        base_url=config.base_url,
+        api_key=key or "none",
+        default_headers=headers | {"Authorization": f"Bearer {key or 'none'}"},
+        max_retries=config.retries,
+        timeout=openai.Timeout(config.timeout, connect=min(5, config.timeout)),
+    )
+
+
+def list_models(client: openai.OpenAI) -> list[dict[str, Any]]:
+    """A wrong URL or key fails here, within seconds. An API with no model list gives an empty one."""
+    try:
+        listed = client.with_options(max_retries=1, timeout=4).get("/models", cast_to=object)
+    except (openai.InternalServerError, openai.RateLimitError):  # It is there, but busy or still loading.
+        listed = client.get("/models", cast_to=object)
+    except openai.NotFoundError:
+        return []
+    return list(listed.get("data") or ()) if isinstance(listed, dict) else []
+
+
+def identify(
+    model: str, config: VerifierConfig, cards: list[dict[str, Any]], tokenize: Callable[[str, str, str], list[int]]
+) -> Server:
+    api: str = config.api
+    if api == "auto":
+        api = cards[0]["owned_by"] if cards and cards[0].get("owned_by") in _OPEN_SERVERS else "openai"
+    matches = [card for card in cards if _is_named(card, model, api)]
+    if cards and not matches and api in _OPEN_SERVERS:
+        raise FatalVerifierError(f"{config.base_url} serves {', '.join(card['id'] for card in cards)}, not {model}")
+    card = matches[0] if matches else {"id": model}
+    letters: dict[int, int] = {}
+    if api in _OPEN_SERVERS:
+        for level, letter in enumerate(LETTERS):
+            spellings = [tokenize(api, card["id"], text) for text in (letter, f" {letter}")]
+            letters |= {ids[0]: level for ids in spellings if len(ids) == 1}
+    meta = dict(card.get("meta") or {})
+    context = card.get("max_model_len") or meta.pop("n_ctx", None)
+    return Server(api, card["id"], context, [card["id"], card.get("root"), meta], letters)
+
+
+def _is_named(card: dict[str, Any], model: str, api: str) -> bool:
+    """llama.cpp answers to any name, and lists its file: there, the file's name must begin with the model's."""
+    short = PurePath(model).name.lower().removesuffix("-gguf")
+    loosely = api == "llamacpp" and PurePath(card["id"]).name.lower().startswith(short)
+    return loosely or model in (card["id"], *(card.get("aliases") or ()))
