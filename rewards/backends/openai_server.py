@@ -60,7 +60,7 @@ def identify(
     matches = [card for card in cards if _is_named(card, model, api)]
     if cards and not matches and api in _OPEN_SERVERS:
         raise FatalVerifierError(f"{config.base_url} serves {', '.join(card['id'] for card in cards)}, not {model}")
-    card = matches[0] if matches else {"id": model}
+    card: dict[str, Any] = matches[0] if matches else {"id": model}
     letters: dict[int, int] = {}
     if api in _OPEN_SERVERS:
         for level, letter in enumerate(LETTERS):
