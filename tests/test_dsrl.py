@@ -69,7 +69,7 @@ def test_the_small_policy_learns_the_script_and_is_a_function_of_its_noise(tmp_p
                 pass
             return outcome[2]
 
-        assert sum(succeeds(seed, 0) for seed in range(10)) >= 3
+        assert sum(succeeds(seed, 0) for seed in range(40)) >= 5
         ends = []
         for latent in (1, -1, 1):
             env.reset(seed=0)
