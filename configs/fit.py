@@ -6,6 +6,9 @@ from typing import Literal, get_args
 from verifier_rl.configs.checks import check_choice, check_int, check_number
 from verifier_rl.configs.verifier import Precision
 
+FIT_FRAMES = 32
+"""Frames taken from each rollout that is labelled by its time order."""
+
 Combine = Literal["min", "product", "mean-log", "last"]
 Method = Literal["readout", "lora"]
 Loss = Literal["bradley-terry", "cross-entropy"]

@@ -9,15 +9,13 @@ import tyro
 from tyro.conf import Positional
 
 from verifier_rl.configs.bench import BenchConfig
-from verifier_rl.configs.fit import AuditConfig, FitConfig
+from verifier_rl.configs.fit import FIT_FRAMES, AuditConfig, FitConfig
 from verifier_rl.configs.presets import Run
 from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.configs.verifier import VerifierConfig
 
 T = TypeVar("T")
 Flat = Annotated[T, tyro.conf.arg(name="")]
-
-_FIT_FRAMES = 32
 
 
 def demo(out: Path = Path("runs/demo"), steps: int = 15_000) -> None:
@@ -97,7 +95,7 @@ def fit(
     from verifier_rl.experiments.page import text_table
     from verifier_rl.rewards.errors import needs_extra
 
-    frames = ShapingConfig.frames if teacher.model else _FIT_FRAMES
+    frames = ShapingConfig.frames if teacher.model else FIT_FRAMES
     items: list[Any] = list(read_data(data, frames, labelled=teacher.model is None, task=task, camera=camera))
     with needs_extra("local"):
         from verifier_rl.trainers.fit import fit_verifier

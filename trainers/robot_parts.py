@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from verifier_rl.configs.fit import FitConfig
+from verifier_rl.configs.fit import FIT_FRAMES, FitConfig
 from verifier_rl.configs.robot import RobotRun
 from verifier_rl.rewards.evidence import digest
 from verifier_rl.rewards.verifier import Verifier
@@ -20,7 +20,6 @@ from verifier_rl.wrappers.scripted import scripted_rollouts
 
 MakeEnv = Callable[[], gym.Env[Any, Any]]
 
-FIT_FRAMES = 32
 _FIT_SEEDS = 2_000_000
 """Far from the seeds of training and evaluation."""
 
