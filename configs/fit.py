@@ -9,7 +9,7 @@ from verifier_rl.configs.verifier import Precision
 FIT_FRAMES = 32
 """Frames taken from each rollout that is labelled by its time order."""
 
-Combine = Literal["min", "product", "mean-log", "last"]
+Combine = Literal["min", "product", "mean", "mean-log", "last"]
 Method = Literal["readout", "lora"]
 Loss = Literal["bradley-terry", "cross-entropy"]
 

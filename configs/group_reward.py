@@ -11,6 +11,9 @@ class GroupRewardConfig:
 
     weight: float = 0.1
     """The paper's β. At 0 no verifier is loaded."""
+    fade_steps: int | None = None
+    """The weight falls to 0 in a straight line over this many training steps, before the policy can learn the
+    verifier's blind spots. Unset: it stays."""
     format_weight: float = 0.1
     min_spread: float = 0.02
     """Scores are divided by their deviation or by this, whichever is larger, so that noise is not amplified."""
@@ -30,7 +33,8 @@ class GroupRewardConfig:
     def __post_init__(self) -> None:
         for name in ("weight", "format_weight", "min_spread"):
             check_number(name, getattr(self, name), 0)
-        if self.group_size is not None:
-            check_int("group_size", self.group_size, 1)
+        for name in ("group_size", "fade_steps"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 1)
         if self.advantage_epsilon is not None:
             check_number("advantage_epsilon", self.advantage_epsilon, 0)

@@ -3,15 +3,41 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from verifier_rl.configs.checks import check_int
+from verifier_rl.configs.checks import check_int, check_number
+from verifier_rl.configs.fit import FitConfig
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.configs.verifier import VerifierConfig
+
+
+@dataclass(frozen=True)
+class SumsConfig:
+    """The running-sums task, its tiny policy, and how a verifier is fitted to it."""
+
+    steps: int = 8
+    """Sums per problem."""
+    error_rates: tuple[float, float] = (0.4, 0.8)
+    """The policy is cloned from a solver who gets each sum wrong at a rate drawn from this range."""
+    updates: int = 1000
+    seed: int = 1_000_000
+    """Of the problems and the policy, so that every run of a comparison starts from the same ones."""
+    fit_solutions: int = 512
+    """The verifier is fitted on this many scripted solutions, each labelled with its first wrong step.
+    0 uses the model as it is."""
+    fit: FitConfig = field(default_factory=lambda: FitConfig(combine="mean", layers=1))
+
+    def __post_init__(self) -> None:
+        for name, low in {"steps": 1, "updates": 20, "fit_solutions": 0}.items():
+            check_int(name, getattr(self, name), low)
+        for rate in self.error_rates:
+            check_number("error_rates", rate, 0, 1)
 
 
 @dataclass(frozen=True)
 class GrpoRun:
     """GRPO on problems with gold answers."""
 
+    task: Literal["data", "sums"] = "data"
+    """sums makes its own problems and policy, in place of data, eval_data and model."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The policy: a Hub id or a folder."""
     data: str = "DigitalLearningGmbH/MATH-lighteval:train+test"
@@ -36,8 +62,8 @@ class GrpoRun:
     """0 trains all the weights."""
     vllm: bool = False
     """Generate with vLLM on the training GPUs."""
-    preference: Literal["verifier", "random"] = "verifier"
-    """random ignores the completions, as a control."""
+    preference: Literal["verifier", "random", "oracle"] = "verifier"
+    """random ignores the completions, as a control. oracle checks each step of a sums solution exactly."""
     evaluations: int = 9
     """Evenly spaced, after one at the start. Each also writes a checkpoint."""
     loggers: tuple[Literal["tensorboard", "wandb"], ...] = ()
@@ -45,6 +71,7 @@ class GrpoRun:
     reward: GroupRewardConfig = field(default_factory=GroupRewardConfig)
     verifier: VerifierConfig = field(default_factory=lambda: VerifierConfig(rubric="math"))
     """With no model, the policy's starting checkpoint judges."""
+    sums: SumsConfig = field(default_factory=SumsConfig)
 
     def __post_init__(self) -> None:
         for name in ("steps", "groups", "micro_batch", "new_tokens", "evaluations"):
@@ -52,3 +79,5 @@ class GrpoRun:
         for name in ("eval_limit", "lora_rank", "seed"):
             check_int(name, getattr(self, name), 0)
         check_int("group_size", self.group_size, 2)
+        if self.preference == "oracle" and self.task != "sums":
+            raise ValueError("The oracle checks only the steps of the sums task")

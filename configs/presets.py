@@ -23,7 +23,12 @@ _ARMS: dict[type, dict[str, dict[str, Any]]] = {
         "clock": {"reward": "clock"},
         "oracle": {"reward": "oracle"},
     },
-    GrpoRun: {"sparse": {"reward": {"weight": 0.0}}, "verifier": {}, "random": {"preference": "random"}},
+    GrpoRun: {
+        "sparse": {"reward": {"weight": 0.0}},
+        "verifier": {},
+        "random": {"preference": "random"},
+        "oracle": {"preference": "oracle"},
+    },
 }
 
 

@@ -22,4 +22,4 @@ def train(config: Run, out: str | os.PathLike[str], *, shared: Path | None = Non
         return train_robot(config, Path(out), RobotParts(**parts), shared)
     from verifier_rl.trainers.grpo_run import train_grpo
 
-    return train_grpo(config, Path(out), **parts)
+    return train_grpo(config, Path(out), shared=shared, **parts)

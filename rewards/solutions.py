@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
@@ -33,8 +34,8 @@ def split_steps(text: str) -> list[str]:
 
 def combine_steps(scores: Sequence[float], how: Combine) -> float:
     """One score in [0, 1] from those of the steps. `mean-log` is the exponential of the mean logarithm."""
-    check_choice("way to combine steps", how, ("min", "product", "mean-log", "last"))
+    check_choice("way to combine steps", how, get_args(Combine))
     values = np.asarray(scores, float)
     if how == "mean-log":
         return float(np.exp(np.log(values).mean())) if values.all() else 0.0
-    return float({"min": values.min(), "product": values.prod(), "last": values[-1]}[how])
+    return float({"min": values.min(), "product": values.prod(), "mean": values.mean(), "last": values[-1]}[how])

@@ -1,8 +1,10 @@
 """Write files so that a kill leaves the old one or the new one, and check the versions of stored ones."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,19 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+
+
+def cached(path: Path, settings: object, make: Callable[[Path], object]) -> Path:
+    """`path` with a hash of the settings in its name. Of several processes that find it missing, one makes it."""
+    from filelock import FileLock
+
+    path = path.with_stem(f"{path.stem}-{hashlib.sha256(repr(settings).encode()).hexdigest()[:8]}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            make(path)
+    return path
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -46,7 +46,7 @@ def test_a_target_that_is_never_reached_is_never_filled_in_and_fitting_is_paid_f
 def test_only_the_reward_differs_between_arms(name):
     preset = load_preset(name)
     first, *others = (vars(arm_of(preset.run, arm, 3)) for arm in preset.arms)
-    assert {key for other in others for key in first if other[key] != first[key]} <= {"reward", "form"}
+    assert {key for other in others for key in first if other[key] != first[key]} <= {"reward", "form", "preference"}
     assert first["seed"] == 3
 
 

@@ -100,9 +100,9 @@ def test_step_labels_stop_at_the_first_error_and_steps_combine(base, tmp_path):
     assert verifier.score("q", "\n\n".join(steps)) == pytest.approx(np.prod(curve), abs=1e-4)
 
 
-def test_the_four_ways_to_combine():
-    ways = ("min", "product", "mean-log", "last")
-    assert [combine_steps([0.2, 0.8], how) for how in ways] == pytest.approx([0.2, 0.16, 0.4, 0.8])
+def test_the_ways_to_combine():
+    ways = ("min", "product", "mean", "mean-log", "last")
+    assert [combine_steps([0.2, 0.8], how) for how in ways] == pytest.approx([0.2, 0.16, 0.5, 0.4, 0.8])
 
 
 def test_mistakes_name_their_cause_and_lose_nothing(base, tmp_path):

@@ -177,3 +177,19 @@ def test_the_async_contract_a_pickled_reward_on_a_thread_of_a_daemon_process():
     ).start()
     rewards = np.array(results.get(timeout=120))
     assert (rewards - rewards.mean()) / (rewards.std() + 1e-8) == pytest.approx([-0.1, 0.1], abs=1e-4)
+
+
+def test_a_fading_weight_falls_to_nothing_and_then_asks_no_verifier():
+    asked = []
+    reward = VerifierReward(
+        Ranker(lambda text: asked.append(text) or len(text) / 20), weight=0.2, fade_steps=10, group_size=2
+    )
+
+    def gap(step):
+        state = SimpleNamespace(global_step=step)
+        return np.ptp(reward(["p"] * 2, [WRONG, WRONG + " "], answer=["1"] * 2, trainer_state=state, log_metric=print))
+
+    assert [gap(step) for step in (0, 5, 10, 11)] == pytest.approx([0.4, 0.2, 0, 0])
+    assert len(asked) == 4
+    with pytest.raises(ValueError, match="trainer_state"):
+        call(reward, [RIGHT, WRONG])

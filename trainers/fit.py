@@ -28,7 +28,7 @@ from verifier_rl.trainers.readout import Design, Labels, Objective, Readout, cal
 MAX_FEATURE_BYTES = 8 * 2**30
 _PENALTIES = {
     "squared": (0.03, 0.1, 0.3, 1.0),
-    "cross-entropy": (0.03, 0.1, 0.3, 1.0),
+    "cross-entropy": (0.001, 0.01, 0.03, 0.1, 0.3, 1.0),
     "bradley-terry": (0.1, 0.3, 1.0, 3.0),
 }
 _UNITS_PER_UPDATE = 4

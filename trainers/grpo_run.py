@@ -5,11 +5,8 @@ from typing import Any
 
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.rewards.errors import needs_extra
-from verifier_rl.rewards.verifier import Verifier
-from verifier_rl.trainers.controls import RandomRanker
-from verifier_rl.trainers.outcomes import GOLD_COLUMNS
+from verifier_rl.trainers.grpo_parts import base_policy, build_verifier, problem_sets
 from verifier_rl.trainers.records import RunRecord
-from verifier_rl.trainers.tables import TASK_COLUMNS, read_table
 from verifier_rl.trainers.trl_reward import VerifierReward
 
 with needs_extra("grpo"):
@@ -21,28 +18,22 @@ with needs_extra("grpo"):
     import trl
 
 
-def train_grpo(config: GrpoRun, out: Path, verifier: Any = None, correctness: Any = None) -> dict[str, Any]:
+def train_grpo(
+    config: GrpoRun, out: Path, verifier: Any = None, correctness: Any = None, shared: Path | None = None
+) -> dict[str, Any]:
     """Train, or resume what `out` holds, and return the run's record."""
     record = RunRecord(out, config)
     if record.data["complete"]:
         return record.data
-    testing = _problems(config, config.eval_data, "test")
-    held_out = {_wording(row) for row in testing}
-    training = [row for row in _problems(config, config.data, "train") if _wording(row) not in held_out]
-    if len(training) < config.groups:
-        raise ValueError(
-            f"{config.data} has {len(training)} problems outside eval_data, and one step needs {config.groups}"
-        )
-    testing = testing[: config.eval_limit or None]
+    training, testing = problem_sets(config)
     arguments = _arguments(config, out, len(testing))
-    if config.preference == "random":
-        verifier = RandomRanker(config.seed)
-    elif verifier is None and config.verifier.model is not None and config.reward.weight:
-        verifier = Verifier.from_config(config.verifier)
+    with accelerate.PartialState().main_process_first():
+        policy = base_policy(config, shared or out)
+        verifier, fit_steps = build_verifier(config, training, out / "verifier", verifier)
     reward = VerifierReward(verifier, correctness=correctness, self_judge=config.verifier, **vars(config.reward))
     transformers.set_seed(config.seed)
     trainer = trl.GRPOTrainer(
-        config.model,
+        policy,
         reward,
         arguments,
         datasets.Dataset.from_list(training),
@@ -66,7 +57,7 @@ def train_grpo(config: GrpoRun, out: Path, verifier: Any = None, correctness: An
             save()
 
     trainer.add_callback(Recorder())
-    save()
+    save(fit_steps=fit_steps)
     # The trainer's state is written last, so a checkpoint that has it is whole.
     whole = [path.parent for path in out.glob("checkpoint-*/trainer_state.json")]
     latest = max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
@@ -75,29 +66,6 @@ def train_grpo(config: GrpoRun, out: Path, verifier: Any = None, correctness: An
     trainer.save_model(str(out / "model"))
     save(complete=True)
     return record.data
-
-
-def _problems(config: GrpoRun, source: str, split: str) -> list[dict[str, Any]]:
-    records, named = read_table(source, split), config.reward.gold
-    columns = {column for record in records for column in record.columns}
-    gold = next((name for name in ([named.lower()] if named else GOLD_COLUMNS) if name in columns), None)
-    if gold is None:
-        raise ValueError(
-            f"{source} has no column {named or ' or '.join(GOLD_COLUMNS)}; it has {', '.join(sorted(columns))}"
-        )
-    kept = {named or "answer": gold} | ({name: name.lower()} if (name := config.reward.reference) else {})
-    rows = []
-    for record in records:
-        task = record[record.require(TASK_COLUMNS)]
-        prompt = (
-            task if isinstance(task, list) else [{"role": "user", "content": f"{task}\n\n{config.instruction}".strip()}]
-        )
-        rows.append({"prompt": prompt, **{name: str(record.get(column, "")) for name, column in kept.items()}})
-    return rows
-
-
-def _wording(row: dict[str, Any]) -> str:
-    return "".join(str(row["prompt"][-1]["content"]).split())
 
 
 def _arguments(config: GrpoRun, out: Path, test_size: int) -> Any:

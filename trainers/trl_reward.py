@@ -69,7 +69,7 @@ class VerifierReward:
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **keywords: Any) -> list[float]:
         if not len(completions):
             return []
-        host, config = Host(keywords), self.config
+        host, config = Host(keywords), _faded(self.config, keywords.get("trainer_state"))
         keywords |= {"prompts": prompts, "completions": completions}
         # A group may be split across ranks, so every rank sees all rows, and then judges every n-th group.
         by_rank = host.on_every_rank(lambda: read_rows(host, config, self._correctness, keywords))
@@ -172,6 +172,14 @@ class VerifierReward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _judges=weakref.WeakKeyDictionary())
+
+
+def _faded(config: GroupRewardConfig, state: Any) -> GroupRewardConfig:
+    if config.fade_steps is None:
+        return config
+    if not hasattr(state, "global_step"):
+        raise ValueError("fade_steps needs a trainer that passes its trainer_state to rewards, as GRPOTrainer does")
+    return replace(config, weight=config.weight * max(0.0, 1 - state.global_step / config.fade_steps))
 
 
 def _fill_unknown(correct: Floats) -> Floats:
