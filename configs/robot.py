@@ -30,7 +30,7 @@ class FlowConfig:
 
 @dataclass(frozen=True)
 class SacConfig:
-    """SAC on the latent. The defaults are DSRL's."""
+    """SAC on the latent. The defaults are DSRL's, but for `normalise`."""
 
     updates: int = 20
     """Gradient steps per chunk."""
@@ -45,17 +45,27 @@ class SacConfig:
     initial_temperature: float = 1.0
     discount: float = 0.999
     """Per env step. A chunk's discount, for the critics and the shaping alike, is this to the power of its length."""
-    state_scale: float = 1.0
-    """Multiplies the state before the networks see it."""
+    normalise: bool = True
+    """Centre and scale the state and the critics' output by the warm-up's data. DSRL does not."""
+    weight_decay: float = 0.0
+    """Of the critics, as in AdamW."""
+    target_entropy: float = -0.5
+    """Per number of the latent. A uniform one has 0.69."""
+    actor_interval: int = 1
+    """Gradient steps of the critics for each of the actor."""
     latent: Literal["repeated", "full"] = "repeated"
     bound: float = 1.0
     """The latent lies in [-bound, bound]."""
 
     def __post_init__(self) -> None:
-        for name in ("updates", "batch_size", "critics"):
+        for name in ("updates", "batch_size", "critics", "actor_interval"):
             check_int(name, getattr(self, name), 1)
         check_int("warmup", self.warmup, 0)
         check_number("discount", self.discount, 0, 1)
+        check_number("weight_decay", self.weight_decay, 0)
+        check_number("target_entropy", self.target_entropy, -100, 0.69)
+        if self.normalise and self.discount == 1:
+            raise ValueError("normalise needs a discount below 1")
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,8 @@ class RobotRun:
     suite: str = "libero_90"
     task: int | str = 48
     """LIBERO's task, by index or name."""
+    episode_steps: int | None = None
+    """The time limit. Unset: the env's own."""
     policy: str | None = None
     """A LeRobot π0 checkpoint, or a small flow policy's .safetensors file. Unset: clone one from the script."""
     chunk: int = 20
@@ -107,4 +119,6 @@ class RobotRun:
             check_int(name, getattr(self, name), 1)
         for name in ("fit_rollouts", "seed"):
             check_int(name, getattr(self, name), 0)
+        if self.episode_steps is not None:
+            check_int("episode_steps", self.episode_steps, 1)
         ShapingConfig(self.weight, self.form, self.sac.discount, self.frames)

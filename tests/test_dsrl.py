@@ -136,3 +136,28 @@ def test_openpi_gets_its_keys_mirrored_images_and_the_noise():
     assert [calls[0][f"observation/{key}"][0, 223, 0] for key in ("image", "wrist_image")] == [255, 255]
     with pytest.raises(ValueError, match="drops the noise"):
         OpenPi0(SimpleNamespace(infer=print))
+
+
+def test_the_critics_start_at_the_warm_ups_value_and_keep_their_scale_when_saved(tmp_path):
+    env = gym.wrappers.TransformReward(DSRL(Corridor(9, "timeout"), Echo()), lambda reward: 50 * reward)
+    model = DsrlSAC.build(env, SacConfig(updates=1, warmup=30), 0.9, seed=0, buffer_size=200).learn(31)
+    model.save(tmp_path / "model")
+    states, latents = torch.tensor([[0.0], [3.0], [6.0]]), torch.zeros(3, 2)
+    values = model.critic(states, latents)
+    assert values.mean().item() == pytest.approx(-500, rel=0.1)
+    np.testing.assert_allclose(model.actor.features_extractor(states).ravel(), [-1.22, 0, 1.22], atol=0.15)
+    assert torch.equal(DsrlSAC.load(tmp_path / "model").critic(states, latents), values)
+
+
+def test_the_actor_finds_the_best_latent_at_the_target_entropy():
+    class Bandit(gym.Wrapper):
+        def step(self, action):
+            observation, _, *rest = self.env.step(action)
+            return observation, -float(np.square(action - [0.5, -0.3]).sum()), *rest
+
+    rates = {"actor_learning_rate": 3e-3, "critic_learning_rate": 1e-2, "initial_temperature": 0.1}
+    config = SacConfig(updates=10, warmup=40, batch_size=32, critics=2, hidden=(32, 32), **rates)
+    model = DsrlSAC.build(Bandit(DSRL(Corridor(3), Echo())), config, 0.0, seed=0, buffer_size=200).learn(170)
+    latents = model.steer(np.zeros((2000, 1)), 2000)
+    np.testing.assert_allclose(latents.mean(0), [0.5, -0.3], atol=0.1)
+    assert np.log(latents.std(0) * np.sqrt(2 * np.pi * np.e)).mean() == pytest.approx(-0.5, abs=0.25)

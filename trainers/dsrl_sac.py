@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3 import SAC
-from stable_baselines3.common.utils import polyak_update, update_learning_rate
+from stable_baselines3.common.utils import update_learning_rate
 from torch import Tensor
 
 from verifier_rl.configs.robot import SacConfig
 from verifier_rl.trainers.dsrl_networks import DsrlPolicy, Encoder, augment
+
+_WARMUP_SAMPLE = 1024
+_UNIT_ENTROPY = 0.5 * np.log(2 * np.pi * np.e)
 
 
 class DsrlSAC(SAC):
@@ -18,6 +21,9 @@ class DsrlSAC(SAC):
     """
 
     actor_learning_rate: float
+    actor_interval: int
+    weight_decay: float
+    normalise: bool
 
     @classmethod
     def build(cls, env: Any, config: SacConfig, gamma: float, **settings: Any) -> "DsrlSAC":
@@ -32,57 +38,90 @@ class DsrlSAC(SAC):
             gamma=gamma,
             gradient_steps=config.updates * getattr(env, "num_envs", 1),
             ent_coef=f"auto_{config.initial_temperature}",
-            target_entropy=-env.action_space.shape[0] / 2,
+            target_entropy=config.target_entropy * env.action_space.shape[0],
             policy_kwargs={
                 "net_arch": list(config.hidden),
                 "n_critics": config.critics,
                 "features_extractor_class": Encoder,
-                "features_extractor_kwargs": {"scale": config.state_scale},
-                "optimizer_kwargs": {"fused": True},
+                "optimizer_kwargs": {"fused": True, "decoupled_weight_decay": True},
             },
             **settings,
         )
-        model.actor_learning_rate = config.actor_learning_rate
+        for name in ("actor_learning_rate", "actor_interval", "weight_decay", "normalise"):
+            setattr(model, name, getattr(config, name))
         return model
 
-    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
-        if self.num_timesteps >= learning_starts:
-            return super()._sample_action(learning_starts, action_noise, n_envs)
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        assert self.log_ent_coef is not None
+        self.ent_coef_optimizer = torch.optim.Adam([self.log_ent_coef], self.lr_schedule(1), fused=True)
+
+    def steer(self, observations: Any, count: int) -> Any:
+        """Latents for `count` envs, drawn as in training. DSRL is evaluated on these too, not on the actor's mean."""
+        if self.num_timesteps >= self.learning_starts:
+            return self.predict(observations)[0]
         # Unclipped, so that the warm-up is the base policy itself.
-        latents = np.random.standard_normal((n_envs, *self.action_space.shape)).astype(np.float32)  # type: ignore[misc]
+        return np.random.standard_normal((count, *self.action_space.shape)).astype(np.float32)  # type: ignore[misc]
+
+    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
+        latents = self.steer(self._last_obs, n_envs)
         return latents, self.policy.scale_action(latents)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        assert self.replay_buffer is not None
-        assert self.log_ent_coef is not None
-        self.policy.set_training_mode(True)
-        update_learning_rate(self.actor.optimizer, self.actor_learning_rate)
-        for _ in range(gradient_steps):
-            batch = self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)
-            if not len(batch.rewards):
+        policy: Any = self.policy
+        if not self._n_updates:
+            if not len((warmup := self._batch(_WARMUP_SAMPLE)).rewards):
                 return
-            observations, following = augment(batch.observations), augment(batch.next_observations)
+            if self.normalise:
+                policy.normalise(warmup.observations, warmup.rewards, self.gamma)
+        policy.set_training_mode(True)
+        update_learning_rate(self.actor.optimizer, self.actor_learning_rate)
+        self.critic.optimizer.param_groups[0]["weight_decay"] = self.weight_decay
+        weights, targets = list(self.critic.parameters()), list(self.critic_target.parameters())
+        figures: dict[str, Tensor] = {}
+        for _ in range(gradient_steps):
+            batch = self._batch(batch_size)
+            observations = augment(batch.observations)
+            figures |= self._train_critics(observations, batch)
             with torch.no_grad():
-                value = self.critic_target(following, self.actor(following)).mean(0)
-                discounts = self.gamma if batch.discounts is None else batch.discounts
-                target = batch.rewards + (1 - batch.dones) * discounts * value
-            critic_loss = (self.critic(observations, batch.actions) - target).square().mean()
-            _descend(self.critic.optimizer, critic_loss)
-            polyak_update(self.critic.parameters(), self.critic_target.parameters(), self.tau)
-
-            actions, log_prob = self.actor.action_log_prob(observations)
-            temperature = self.log_ent_coef.detach().exp()
-            actor_loss = (temperature * log_prob).mean() - self.critic(observations, actions).mean()
-            _descend(self.actor.optimizer, actor_loss)
-            _descend(
-                self.ent_coef_optimizer, -self.log_ent_coef * (log_prob.detach().mean() + float(self.target_entropy))
-            )
+                torch._foreach_lerp_(targets, weights, self.tau)  # type: ignore[arg-type]
+            if self._n_updates % self.actor_interval == 0:
+                figures |= self._train_actor(observations)
             self._n_updates += 1
-        for name, value in {"critic_loss": critic_loss, "actor_loss": actor_loss, "ent_coef": temperature}.items():
+        for name, value in figures.items():
             self.logger.record(f"train/{name}", value.item())
+
+    def _batch(self, size: int) -> Any:
+        assert self.replay_buffer is not None
+        return self.replay_buffer.sample(size, env=self._vec_normalize_env)
+
+    def _train_critics(self, observations: Any, batch: Any) -> dict[str, Tensor]:
+        with torch.no_grad():
+            following = augment(batch.next_observations)
+            mean, log_std, _ = self.actor.get_action_dist_params(following)
+            value = self.critic_target(following, torch.normal(mean, log_std.exp()).tanh()).mean(0)
+            discounts = self.gamma if batch.discounts is None else batch.discounts
+            target = batch.rewards + (1 - batch.dones) * discounts * value
+        values = self.critic(observations, batch.actions)
+        _descend(self.critic.optimizer, loss := torch.nn.functional.mse_loss(values, target.expand_as(values)))
+        return {"critic_loss": loss}
+
+    def _train_actor(self, observations: Any) -> dict[str, Tensor]:
+        assert self.log_ent_coef is not None
+        assert self.ent_coef_optimizer is not None
+        mean, log_std, _ = self.actor.get_action_dist_params(observations)
+        actions = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean)).tanh()
+        entropy = (log_std + (1 + 1e-6 - actions.square()).log()).sum(1).mean() + _UNIT_ENTROPY * mean.shape[1]
+        temperature = self.log_ent_coef.detach().exp()
+        loss = -temperature * entropy - self.critic(observations, actions).mean() / self.critic.spread
+        _descend(self.actor.optimizer, loss)
+        self.log_ent_coef.grad = entropy.detach()[None] - float(self.target_entropy)
+        self.ent_coef_optimizer.step()
+        return {"actor_loss": loss, "ent_coef": temperature}
 
 
 def _descend(optimizer: Any, loss: Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    weights = optimizer.param_groups[0]["params"]
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.grad = gradient.contiguous()  # The fused optimiser reads memory in order.
     optimizer.step()

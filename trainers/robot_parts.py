@@ -1,5 +1,6 @@
 """Build the env, the base policy and the verifier that a robot run's settings name."""
 
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from verifier_rl.configs.fit import FIT_FRAMES, FitConfig
 from verifier_rl.configs.robot import RobotRun
-from verifier_rl.rewards.evidence import digest
+from verifier_rl.rewards.storage import cached
 from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.controls import Clock, Oracle, StateFrames
+from verifier_rl.trainers.vec_dsrl import VecDSRL
 from verifier_rl.wrappers.dsrl import chunked
 from verifier_rl.wrappers.flow import SmallFlowPolicy, clone_script
 from verifier_rl.wrappers.progress import ProgressReward
@@ -33,11 +36,30 @@ class RobotParts:
     verifier: Any = None
 
 
+class Rig:
+    """All of a run but its learner."""
+
+    def __init__(self, config: RobotRun, parts: RobotParts, out: Path, shared: Path) -> None:
+        self._config, self._make_env = config, parts.make_env or env_maker(config)
+        self.policy = parts.policy if parts.policy or parts.make_env else base_policy(config, shared)
+        self.chunk: int = self.policy.steps if self.policy else 1
+        self.verifier, self.fit_steps = parts.verifier, 0
+        if self.verifier is None or config.reward != "verifier":
+            self.verifier, self.fit_steps = build_verifier(config, self._make_env, out / "verifier")
+
+    def envs(self, count: int, rollouts: Path | None = None, *, filmed: bool = True) -> VecEnv:
+        config, policy = self._config, self.policy
+        chunk = policy and (policy.steps, policy.cameras)
+        make = partial(_wrapped_env, self._make_env, config, chunk, self.verifier if filmed else None, rollouts)
+        venv = SubprocVecEnv([partial(_in_worker, make)] * count) if count > 1 else DummyVecEnv([make])
+        return VecDSRL(venv, policy, latent=config.sac.latent, bound=config.sac.bound) if policy else venv
+
+
 def env_maker(config: RobotRun) -> MakeEnv:
+    make = partial(gym.make, image_size=config.image_size, max_episode_steps=config.episode_steps)
     if config.env == "fetch":
-        return partial(gym.make, "verifier_rl:verifier_rl/Fetch-v0", image_size=config.image_size)
-    name = "verifier_rl:verifier_rl/Libero-v0"
-    return partial(gym.make, name, suite=config.suite, task=config.task, image_size=config.image_size)
+        return partial(make, "verifier_rl:verifier_rl/Fetch-v0")
+    return partial(make, "verifier_rl:verifier_rl/Libero-v0", suite=config.suite, task=config.task)
 
 
 def base_policy(config: RobotRun, shared: Path) -> Any:
@@ -46,12 +68,15 @@ def base_policy(config: RobotRun, shared: Path) -> Any:
         from verifier_rl.wrappers.pi0 import LeRobotPi0
 
         return LeRobotPi0.load(config.policy, steps=config.chunk)
-    name = f"policy-{digest((repr((config.env, config.suite, config.task, config.flow)),)) % 16**8:08x}.safetensors"
-    path = Path(config.policy or shared / name)
-    if config.policy is None and not path.exists():
-        with env_maker(config)() as env:
+    if config.policy is not None:
+        return SmallFlowPolicy.load(Path(config.policy))
+
+    def clone(path: Path) -> None:
+        with env_maker(replace(config, episode_steps=None))() as env:
             clone_script(env, config.flow).save(path)
-    return SmallFlowPolicy.load(path)
+
+    settings = config.env, config.suite, config.task, config.flow
+    return SmallFlowPolicy.load(cached(shared / "policy.safetensors", settings, clone))
 
 
 def build_verifier(config: RobotRun, make_env: MakeEnv, folder: Path) -> tuple[Any, int]:
@@ -76,7 +101,7 @@ def build_verifier(config: RobotRun, make_env: MakeEnv, folder: Path) -> tuple[A
     return Verifier.from_config(settings), steps
 
 
-def wrapped_env(
+def _wrapped_env(
     make_env: MakeEnv, config: RobotRun, chunk: tuple[int, Any] | None, verifier: Any, record: Path | None
 ) -> gym.Env[Any, Any]:
     """One env below the base policy. `chunk` is the policy's steps and cameras: the policy stays in this process."""
@@ -92,3 +117,9 @@ def wrapped_env(
         frames=config.frames,
         record=record,
     )
+
+
+def _in_worker(make: MakeEnv) -> gym.Env[Any, Any]:
+    """Ctrl-C reaches the whole process group, and the workers must finish the step before the checkpoint."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return make()
