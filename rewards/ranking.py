@@ -37,6 +37,15 @@ class _Group:
 
 
 def rank_groups(scorer: Scorer, inputs: Sequence[tuple[Content, list[Content]]]) -> list[Ranking | VerifierError]:
+    """In waves, so that the prompts held at once do not grow with the batch."""
+    largest = max((len(candidates) for _, candidates in inputs), default=1)
+    if largest > MAX_CANDIDATES:
+        raise ValueError(f"A group holds at most {MAX_CANDIDATES} candidates, not {largest}")
+    step = MAX_CANDIDATES // largest
+    return [x for start in range(0, len(inputs), step) for x in _rank_wave(scorer, inputs[start : start + step])]
+
+
+def _rank_wave(scorer: Scorer, inputs: Sequence[tuple[Content, list[Content]]]) -> list[Ranking | VerifierError]:
     config = scorer.config
     groups = [_enter(scorer, task, candidates) for task, candidates in inputs]
     contests = [group for group in groups if len(group.players) > 1]
@@ -59,8 +68,6 @@ def rank_groups(scorer: Scorer, inputs: Sequence[tuple[Content, list[Content]]])
 
 def _enter(scorer: Scorer, task: Content, candidates: list[Content]) -> _Group:
     """Identical candidates play once. One that would not fit beside a copy of itself does not play."""
-    if len(candidates) > MAX_CANDIDATES:
-        raise ValueError(f"A group holds at most {MAX_CANDIDATES} candidates, not {len(candidates)}")
     distinct = sorted(set(candidates), key=digest)
     fits = scorer.fits([Case("compare", task, (candidate, candidate)) for candidate in distinct])
     players = [candidate for candidate, fit in zip(distinct, fits, strict=True) if fit]

@@ -22,7 +22,18 @@ from verifier_rl.rewards.scoring import Case, Scorer
 
 MAX_STEPS = 1024
 _LOADING_SETTINGS = {
-    *("device", "dtype", "batch_tokens", "cache", "base_url", "api", "key_variable", "extra_body", "concurrency"),
+    *(
+        "device",
+        "dtype",
+        "compile",
+        "batch_tokens",
+        "cache",
+        "base_url",
+        "api",
+        "key_variable",
+        "extra_body",
+        "concurrency",
+    ),
     *("timeout", "retries", "prices", "max_cost", "analyst", "analyst_url", "analyst_key_variable"),
 }
 

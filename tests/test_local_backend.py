@@ -3,6 +3,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from conftest import TEXT_MODEL, VISION_MODEL
 from verifier_rl import Verifier, VerifierError
 from verifier_rl.configs.verifier import LETTERS
 from verifier_rl.rewards.backends.base import Sampling
+from verifier_rl.rewards.backends.kernels import attention
 from verifier_rl.rewards.backends.local import LocalBackend
 from verifier_rl.rewards.evidence import as_content
 from verifier_rl.rewards.prompts import Query
@@ -196,6 +198,52 @@ def test_running_out_of_memory_shrinks_the_batch():
     backend.model.model.layers[1].mlp.register_forward_pre_hook(limit)
     np.testing.assert_allclose(np.concatenate(backend.read(text_queries())), np.concatenate(want), rtol=1e-3)
     assert backend.engine.budget == 256
+
+
+def test_running_out_of_memory_keeps_the_scores_so_far():
+    backend = LocalBackend(*tiny.build("qwen3"), batch_tokens=256)
+    want, rows, failures = backend.read(text_queries()), [], [torch.OutOfMemoryError()]
+
+    def fail_once_half_way(_, inputs):
+        if sum(rows) >= 7 and failures:
+            raise failures.pop()
+
+    backend.model.lm_head.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    backend.model.model.norm.register_forward_pre_hook(fail_once_half_way)
+    np.testing.assert_allclose(np.concatenate(backend.read(text_queries())), np.concatenate(want), rtol=1e-3)
+    assert (failures, sum(rows)) == ([], 14)
+
+
+def test_the_last_mlp_runs_only_where_a_state_can_be_read():
+    backend, tokens = LocalBackend(*tiny.build("qwen3")), []
+    for layer in backend.model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1]))
+    backend.read(text_queries()[:1])
+    assert tokens[1] == 9 < tokens[0] / 20
+
+
+def test_bfloat16_attention_on_a_cpu_is_the_fused_kernels():
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 3, 5, 16), torch.randn(2, 9, 16), torch.randn(2, 9, 16), torch.rand(5, 9).round().log()]
+    inputs[3][:, 0] = 0
+    torch.testing.assert_close(
+        attention(*(x.bfloat16() for x in inputs), 0.3).float(), attention(*inputs, 0.3), atol=0.03, rtol=0
+    )
+
+
+def test_compiled_layers_give_the_same_scores(tmp_path, monkeypatch):
+    """Traced as for any compiler, but run on torch's own operations, which needs no C++ compiler."""
+    compile_, graphs = torch.nn.Module.compile, []
+
+    def run_as_traced(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(compile_, backend=run_as_traced))
+    folder = tiny.save("qwen3", tmp_path)
+    plain, fused = (Verifier(folder, compile=on).rank("task", TEXTS).scores for on in (False, True))
+    assert graphs
+    assert fused == pytest.approx(plain, abs=1e-5)
 
 
 @pytest.mark.parametrize(

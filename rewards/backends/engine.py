@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,11 +12,27 @@ from torch import Tensor
 
 from verifier_rl.rewards.backends.attention import Pass, Past, tree_mixing
 from verifier_rl.rewards.backends.base import Usage
+from verifier_rl.rewards.backends.kernels import fast_products
 from verifier_rl.rewards.backends.tree import EVERY_LEAF, Node, Piece, batches, build_tree
 from verifier_rl.rewards.backends.vision import Vision
+from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.evidence import Image
 
+T = TypeVar("T")
+
 _KEEP_ALL = -1
+_SMALLEST_BUDGET = 64
+
+
+def shrinking(runner: Any, job: Callable[[], T]) -> T:
+    """When device memory runs out, halve the runner's `budget` and call the job again, to finish what is left."""
+    while True:
+        try:
+            return job()
+        except torch.OutOfMemoryError as error:
+            if runner.budget <= _SMALLEST_BUDGET:
+                raise VerifierError(f"Out of memory even at {runner.budget} tokens a pass") from error
+            runner.budget //= 2
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,9 @@ class Engine:
         self.decoder, self.device = model.get_decoder(), model.device
         self.vision, self.usage = vision, usage
         self.budget = budget or (1024 if self.device.type == "cpu" else 8192)
+        layers = getattr(self.decoder, "layers", ())
+        gated = layers and hasattr(getattr(layers[-1], "mlp", None), "gate_proj")  # Others take or return more.
+        self.last_layer = len(layers) - 1 if gated else None
 
     def run(self, sequences: Sequence[Sequence[Piece]], trunk: Trunk) -> Iterator[tuple[list[int], Tensor]]:
         """Some sequences' indices and their last hidden states, until all are done.
@@ -98,7 +117,7 @@ class Engine:
             next_leaf = _KEEP_ALL if keep_all else following[0].first if following else EVERY_LEAF
             images = [node.piece.image for node in batch if node.piece.image]
             encoded |= self._encode([image for image in dict.fromkeys(images) if image not in encoded])
-            current = Pass(batch, past, next_leaf, self.device)
+            current = Pass(batch, past, next_leaf, self.device, self.last_layer)
             hidden = self._forward(current, [encoded[image] for image in images])
             past = current.kept
             uses.subtract(images)
@@ -136,10 +155,10 @@ class Engine:
             if deeper:
                 extras = {"visual_pos_masks": visual, "deepstack_visual_embeds": deeper}
         positions = positions[:, None] if self.vision and self.vision.three_axes else positions[:1]
-        with tree_mixing(self.decoder, current):
+        with tree_mixing(self.decoder, current), fast_products(embeddings):
             output = self.decoder(inputs_embeds=embeddings, position_ids=positions, use_cache=False, **extras)
         self.usage.computed_tokens += ids.numel()
-        hidden: Tensor = output.last_hidden_state[0, self._tensor(np.cumsum(current.sizes) - 1)]
+        hidden: Tensor = output.last_hidden_state[0, current.read]
         return hidden
 
     def _tensor(self, array: Any) -> Tensor:

@@ -21,11 +21,14 @@ Subject = Any
 """An image, or a tuple of texts of which the last is described."""
 
 _TAPS = 5
+_PATCH_PIXELS = 16 * 16
 _BLUR = 0.75
 """In patches. It lets a read-out that saw an object in one patch recognise it in the next."""
 
 
 class Features(Protocol):
+    budget: int
+    """Tokens or patches in one pass."""
     layers: int
     network: Any
     """The part of the model that runs, for an adapter to attach to."""
@@ -40,16 +43,19 @@ class Features(Protocol):
 class FrameFeatures:
     """Each patch's state after the vision tower's first layers, where position is still sharp, slightly blurred."""
 
-    def __init__(self, model: Any, processor: Any, layers: int | None, size: int, usage: Usage) -> None:
+    def __init__(
+        self, model: Any, processor: Any, layers: int | None, size: int, budget: int | None, usage: Usage
+    ) -> None:
         if (vision := vision_of(model, processor)) is None:
             raise ValueError(f"Rollouts need a vision-language model of one of these types: {', '.join(FAMILIES)}")
         self.layers = min(layers or max(1, len(vision.blocks) // 6), len(vision.blocks))
         del vision.blocks[self.layers :], vision.model  # The language model is not needed.
         vision.tower.post_layernorm = torch.nn.Identity()  # It was trained for the last layer's states.
         self.network, self._vision, self._size, self._usage = vision.tower, vision, size, usage
+        self.budget = budget or 2048
 
     def batches(self, subjects: Sequence[Image], memory: Memory | None = None) -> Iterator[tuple[list[int], Tensor]]:
-        size, step = self._size, max(1, 2**19 // self._size**2)
+        size, step = self._size, max(1, self.budget * _PATCH_PIXELS // self._size**2)
         for start in range(0, len(subjects), step):
             images = [Image(x.pil().resize((size, size)).tobytes(), size, size) for x in subjects[start : start + step]]
             states = self._vision.patches(images).float()
@@ -71,6 +77,7 @@ class TextFeatures(Engine):
         blocks = self.decoder.layers
         self.network, self.layers = self.decoder, min(layers or max(1, len(blocks) * 5 // 6), len(blocks))
         del blocks[self.layers :]
+        self.last_layer = None  # Every token is read.
         self._taps: list[Tensor] = []
         for depth in sorted({-(-self.layers * n // _TAPS) for n in range(1, _TAPS + 1)}):
             blocks[depth - 1].register_forward_hook(lambda _, inputs, output: self._taps.append(output[0]))

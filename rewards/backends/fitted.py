@@ -17,6 +17,7 @@ from torch import Tensor
 from verifier_rl.configs.fit import Combine
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
+from verifier_rl.rewards.backends.engine import shrinking
 from verifier_rl.rewards.backends.features import Features, FrameFeatures, Subject, TextFeatures
 from verifier_rl.rewards.backends.loading import load_model
 from verifier_rl.rewards.errors import VerifierError
@@ -51,7 +52,7 @@ class Manifest:
     def open_features(self, device: str, dtype: str, budget: int | None, usage: Usage) -> Features:
         model, processor = load_model(self.base_model, device, dtype)
         if self.reads == "frames":
-            features: Features = FrameFeatures(model, processor, self.layers, self.image_size, usage)
+            features: Features = FrameFeatures(model, processor, self.layers, self.image_size, budget, usage)
         else:
             features = TextFeatures(model, processor, self.layers, budget, usage)
         if self.lora_rank:
@@ -165,14 +166,17 @@ class FittedBackend:
     def _score(self, subjects: list[Subject], memory: Memory | None) -> dict[Subject, Floats]:
         with self._lock, torch.no_grad():
             scores = {subject: self._scores[subject] for subject in subjects if subject in self._scores}
-            new = [subject for subject in subjects if subject not in scores]
-            for indices, features in self._features.batches(new, memory):
-                if features.shape[1] != self._weight.shape[1]:
-                    raise VerifierError(f"{self.manifest.base_model} is not the model that this verifier was fitted on")
-                values = torch.sigmoid(features.cpu().double() @ self._weight.T + self._bias).numpy()
-                scores |= {new[index]: value for index, value in zip(indices, values, strict=True)}
+            shrinking(self._features, lambda: self._fill(scores, subjects, memory))
             if self.manifest.reads != "frames":  # Holding frames would hold their memory.
                 self._scores.update(scores)
                 while len(self._scores) > _REMEMBERED:
                     self._scores.popitem(last=False)
         return scores
+
+    def _fill(self, scores: dict[Subject, Floats], subjects: list[Subject], memory: Memory | None) -> None:
+        new = [subject for subject in subjects if subject not in scores]
+        for indices, features in self._features.batches(new, memory):
+            if features.shape[1] != self._weight.shape[1]:
+                raise VerifierError(f"{self.manifest.base_model} is not the model that this verifier was fitted on")
+            values = torch.sigmoid(features.cpu().double() @ self._weight.T + self._bias).numpy()
+            scores |= {new[index]: value for index, value in zip(indices, values, strict=True)}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from verifier_rl.configs.verifier import LETTERS
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
-from verifier_rl.rewards.backends.engine import Engine, Trunk
+from verifier_rl.rewards.backends.engine import Engine, Trunk, shrinking
 from verifier_rl.rewards.backends.support import check_against_plain, context_length
 from verifier_rl.rewards.backends.tokens import PromptTokens
 from verifier_rl.rewards.backends.tree import Piece
@@ -26,7 +26,6 @@ T = TypeVar("T")
 
 _HELD_PASSES = 8
 """While analyses are written, the keys and values of this many budgets of tokens are held."""
-_SMALLEST_BUDGET = 64
 
 
 class LocalBackend:
@@ -77,11 +76,12 @@ class LocalBackend:
         flat = [sequence for sequences, error in zip(slots, errors, strict=True) if not error for sequence in sequences]
         self.usage.prompt_tokens += sum(map(_length, flat))
 
+        table, done = np.empty((len(flat), len(LETTERS))), np.zeros(len(flat), bool)
+
         def compute() -> Floats:
-            table = np.empty((len(flat), len(LETTERS)))
-            trunk = self._trunk(queries[0], memory)
-            for indices, hidden in self.engine.run([pieces[len(trunk.pieces) :] for pieces in flat], trunk):
-                table[indices] = self._letters(hidden)
+            trunk, left = self._trunk(queries[0], memory), np.flatnonzero(~done)
+            for indices, hidden in self.engine.run([flat[index][len(trunk.pieces) :] for index in left], trunk):
+                table[left[indices]], done[left[indices]] = self._letters(hidden), True
             return table
 
         rows = iter(self.guarded(compute) if flat else ())
@@ -100,11 +100,12 @@ class LocalBackend:
 
         def compute() -> None:
             trunk = self._trunk(queries[0], memory)
-            for batch in _held_batches(todo, sampling.max_tokens, _HELD_PASSES * self.engine.budget):
+            for batch in _held_batches(dict(todo), sampling.max_tokens, _HELD_PASSES * self.engine.budget):
                 sequences = [todo[index][len(trunk.pieces) :] for index in batch]
                 texts = self._sample(sequences, trunk, sampling, [sampling.seeds[index] for index in batch])
                 for index, text in zip(batch, texts, strict=True):
                     results[index] = text
+                    del todo[index]
 
         if todo:
             self.guarded(compute)
@@ -114,15 +115,9 @@ class LocalBackend:
         return [not self._overflow(self._prompt(query) + self.tokens.replies(query)[0], reserve) for query in queries]
 
     def guarded(self, job: Callable[[], T]) -> T:
-        """Run a job on the model, one thread at a time. When device memory runs out, halve the budget and repeat it."""
+        """Run a job on the model, one thread at a time."""
         with self._lock, self._frozen(), torch.no_grad():
-            while True:
-                try:
-                    return job()
-                except torch.OutOfMemoryError as error:
-                    if self.engine.budget <= _SMALLEST_BUDGET:
-                        raise VerifierError(f"Out of memory even at {self.engine.budget} tokens a pass") from error
-                    self.engine.budget //= 2
+            return shrinking(self.engine, job)
 
     def _prompt(self, query: Query) -> list[Piece]:
         return self.tokens.evidence(query) + self.tokens.question(query)

@@ -41,12 +41,15 @@ def _open_model(config: VerifierConfig, api_key: str | None, usage: Usage) -> Ba
         return OpenAIBackend(config.model, config, api_key, usage)
     with needs_extra("local"):
         from verifier_rl.rewards.backends.fitted import MANIFEST, FittedBackend
+        from verifier_rl.rewards.backends.kernels import fuse
         from verifier_rl.rewards.backends.loading import load_model
         from verifier_rl.rewards.backends.local import LocalBackend
 
     if Path(config.model, MANIFEST).is_file():
         return FittedBackend.load(Path(config.model), config)
     model, processor = load_model(config.model, config.device, config.dtype)
+    if config.compile:
+        fuse(model.get_decoder())
     return LocalBackend(model, processor, batch_tokens=config.batch_tokens, usage=usage)
 
 

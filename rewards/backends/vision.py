@@ -9,6 +9,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from verifier_rl.rewards.backends.kernels import fast_products
 from verifier_rl.rewards.backends.tree import Piece
 from verifier_rl.rewards.evidence import Image
 
@@ -40,6 +41,11 @@ class Vision(ABC):
     def resized(self, image: Image) -> PIL.Image.Image:
         rows, columns = self.grid(image)
         return image.pil().resize((columns * self.cell, rows * self.cell), PIL.Image.Resampling.BICUBIC)
+
+    def _tower(self, pixels: Tensor, **inputs: Any) -> Any:
+        pixels = pixels.to(self.tower.device, self.tower.dtype)
+        with fast_products(pixels):
+            return self.tower(pixels, return_dict=True, **inputs)
 
     @abstractmethod
     def encode(self, images: Sequence[Image]) -> Tensor:
@@ -79,7 +85,7 @@ class SmolVision(Vision):
             max_image_size={"longest_edge": self.grid(images[0])[0] * self.cell},
             return_tensors="pt",
         )["pixel_values"][:, 0]
-        states: Tensor = self.tower(pixel_values=pixels.to(self.tower.device, self.tower.dtype)).last_hidden_state
+        states: Tensor = self._tower(pixels).last_hidden_state
         return states
 
 
@@ -107,9 +113,7 @@ class QwenVision(Vision):
         inputs = self.processor.image_processor(
             [self.resized(image) for image in images], do_resize=False, return_tensors="pt"
         ).to(self.tower.device)
-        return self.tower(
-            inputs["pixel_values"].to(self.tower.dtype), grid_thw=inputs["image_grid_thw"], return_dict=True
-        )
+        return self._tower(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"])
 
 
 FAMILIES: dict[str, type[SmolVision] | type[QwenVision]] = {
