@@ -1,37 +1,48 @@
 """Settings of the benchmarks."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
+from verifier_rl.configs.checks import check_int
 from verifier_rl.configs.verifier import Precision
 
 Job = Literal[
-    "rank", "progress", "tracker", "scaling", "reward", "libero", "relabel", "memory", "buffer", "startup", "peer"
+    "rank",
+    "progress",
+    "rank_gpu",
+    "progress_gpu",
+    "tracker",
+    "scaling",
+    "reward",
+    "libero",
+    "relabel",
+    "memory",
+    "buffer",
+    "update",
+    "envs",
+    "video",
+    "fit",
+    "startup",
+    "peer",
 ]
 
 
 @dataclass(frozen=True)
 class BenchConfig:
-    jobs: tuple[Job, ...] = (
-        "rank",
-        "progress",
-        "tracker",
-        "scaling",
-        "reward",
-        "libero",
-        "relabel",
-        "memory",
-        "buffer",
-        "startup",
-    )
+    jobs: tuple[Job, ...] = tuple(job for job in get_args(Job) if job != "peer")
     text_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     vision_model: str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     dtype: Precision = "auto"
+    compile: bool = False
+    """The GPU jobs always do."""
     candidates: int = 16
     lengths: tuple[int, int] = (50, 512)
     """The shortest and longest candidate, in tokens."""
+    one_length: int | None = None
+    """The length of one candidate among those."""
+    frames: int = 10
     baseline_prompts: int = 16
-    """The rank baseline is timed on this many of its prompts, and scaled by tokens. 0 times them all."""
+    """A baseline is timed on this many of its prompts, of all lengths, and scaled. 0 times them all."""
     image_size: int = 256
     math: str | None = None
     """A table with an answer column, for the reward job. Unset: made-up answers."""
@@ -43,3 +54,7 @@ class BenchConfig:
     """For the peer job: the longest analysis on both sides."""
     peer_concurrency: int = 2
     """For the peer job: requests in flight on both sides."""
+
+    def __post_init__(self) -> None:
+        for name, low in {"candidates": 2, "frames": 2, "baseline_prompts": 0, "image_size": 32}.items():
+            check_int(name, getattr(self, name), low)

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import platform
-import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
@@ -14,11 +13,13 @@ from typing import Any
 
 from verifier_rl.configs.bench import BenchConfig
 from verifier_rl.experiments.page import show
+from verifier_rl.experiments.timing import peak_mb
 from verifier_rl.rewards.storage import write_json
 
 _HOMES = {
-    **dict.fromkeys(("rank", "progress", "tracker", "scaling"), "bench_model"),
-    **dict.fromkeys(("libero", "relabel", "memory", "buffer"), "bench_robots"),
+    **dict.fromkeys(("rank", "progress", "rank_gpu", "progress_gpu", "tracker", "scaling"), "bench_model"),
+    **dict.fromkeys(("libero", "relabel", "memory", "buffer", "update", "envs"), "bench_robots"),
+    **dict.fromkeys(("video", "fit"), "bench_data"),
     **dict.fromkeys(("reward", "startup", "peer"), "bench_overhead"),
 }
 
@@ -43,9 +44,7 @@ def run_benchmarks(config: BenchConfig, out: Path | None) -> dict[str, Any]:
 
 def _run(job: str, config: BenchConfig) -> dict[str, Any]:
     result: dict[str, Any] = getattr(import_module(f"verifier_rl.experiments.{_HOMES[job]}"), job)(config)
-    result["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+    result["peak_mb"] = peak_mb()
     if "torch" in sys.modules and (cuda := sys.modules["torch"].cuda).is_initialized():
         result |= {"gpu": cuda.get_device_name(), "peak_gpu_mb": cuda.max_memory_allocated() / 2**20}
     return result

@@ -1,9 +1,12 @@
-"""The simulator, the relabelling queue and the replay buffer, beside their stock counterparts."""
+"""The simulator, the relabelling queue, the replay buffer and the learner, beside their stock counterparts."""
 
 import gc
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -12,11 +15,15 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from verifier_rl.configs.bench import BenchConfig
+from verifier_rl.configs.robot import RobotRun, SacConfig
 from verifier_rl.experiments.timing import seconds
 from verifier_rl.rewards.evidence import Frame
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.controls import Clock
+from verifier_rl.trainers.dsrl_sac import DsrlSAC
+from verifier_rl.trainers.robot_parts import Rig, RobotParts
 from verifier_rl.wrappers.dsrl import chunked
+from verifier_rl.wrappers.flow import SmallFlowPolicy
 from verifier_rl.wrappers.pi0 import CAMERAS
 from verifier_rl.wrappers.progress import ProgressReward
 from verifier_rl.wrappers.scripted import demonstrate
@@ -110,13 +117,38 @@ def memory(config: BenchConfig) -> dict[str, Any]:
 def buffer(config: BenchConfig) -> dict[str, Any]:
     """Microseconds per call. Ours for `add` includes the wrapper, the shaping and the queue."""
     plain, wrapped = _Blank(), ProgressReward(_Blank(1), Clock())
-    result = {}
+    result: dict[str, float] = {}
     for name, kind, env in [("stock_", ReplayBuffer, plain), ("", RelabelingReplayBuffer, wrapped)]:
         store = kind(10_000, env.observation_space, env.action_space, "cpu")
         _fill(store, env, 1)
         result[f"{name}add_us"] = seconds(_fill, store, env, 500) / (500 * _CHUNK) * 1e6
         result[f"{name}sample_us"] = float(np.mean([seconds(store.sample, 256) for _ in range(2000)])) * 1e6
     return {"ratio": result["stock_sample_us"] / result["sample_us"], **result}
+
+
+def update(config: BenchConfig) -> dict[str, Any]:
+    """Milliseconds per gradient step, beside stock SAC with networks and batches of the same size."""
+    result: dict[str, float] = {}
+    for name, sac in {"dsrl": SacConfig(), "small": SacConfig(batch_size=64, critics=2, hidden=(64, 64))}.items():
+        sizes = {"net_arch": list(sac.hidden), "n_critics": sac.critics}
+        stock = SAC("MlpPolicy", _Blank(), buffer_size=1000, learning_starts=sac.warmup, policy_kwargs=sizes)
+        models = [model.learn(sac.warmup) for model in (stock, DsrlSAC.build(_Blank(), sac, 0.98, buffer_size=1000))]
+        theirs, ours = np.min([[seconds(x.train, 20, sac.batch_size) for x in models] for _ in range(5)], axis=0)
+        result |= {f"{name}_ratio": theirs / ours, f"{name}_ms": 1000 * ours / 20}
+    return {"ratio": result["dsrl_ratio"], **result}
+
+
+def envs(config: BenchConfig) -> dict[str, Any]:
+    """Fetch under DSRL, with a random small policy and a clock: eight envs in worker processes, beside one."""
+    run, rates = RobotRun(reward="clock"), {}
+    with tempfile.TemporaryDirectory() as folder:
+        rig = Rig(run, RobotParts(policy=SmallFlowPolicy(["state"], 11, 5, 4)), Path(folder), Path(folder))
+        for count in (1, 8):
+            with closing(rig.envs(count)) as env:
+                env.reset()
+                steps = [seconds(env.step, np.zeros((count, 4))) for _ in range(960 // count)]
+                rates[f"steps_per_second_with_{count}"] = 960 * rig.chunk / sum(steps)
+    return {"ratio": rates["steps_per_second_with_8"] / rates["steps_per_second_with_1"], **rates}
 
 
 def _sac(verifier: Any) -> SAC:

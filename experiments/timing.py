@@ -1,5 +1,7 @@
-"""A stopwatch, and made-up inputs, for the benchmarks."""
+"""A stopwatch, a memory gauge and made-up inputs, for the benchmarks."""
 
+import resource
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +10,7 @@ import numpy as np
 
 from verifier_rl.rewards.evidence import Frame
 
-_WORDS = ["so", "the", "sum", "is", "then", "we", "add", "and", "get", "half", "of", "it", "x", "y", "equals", "two"]
+WORDS = ["so", "the", "sum", "is", "then", "we", "add", "and", "get", "half", "of", "it", "x", "y", "equals", "two"]
 
 
 def seconds(job: Callable[..., Any], *arguments: Any) -> float:
@@ -17,9 +19,14 @@ def seconds(job: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
+def peak_mb() -> float:
+    """Of this process so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
 def words(count: int, rng: np.random.Generator) -> str:
     """Text of about one token a word."""
-    return " ".join(rng.choice(_WORDS, count))
+    return " ".join(rng.choice(WORDS, count))
 
 
 def noise_frames(count: int, size: int) -> Frame:

@@ -1,5 +1,6 @@
 """Read evenly spaced frames of a video, without holding the rest."""
 
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -26,20 +27,29 @@ def shrink(frame: Any) -> Frame:
 def read_video(path: Path, count: int | None) -> tuple[list[int], Frame]:
     """The indices of up to `count` evenly spaced frames, and those frames."""
     with _naming(path):
-        length = sum(1 for _ in _decode(path, "-vf", "scale=16:16"))
+        length = sum(1 for _ in _decode(path, "-vf", "scale=2:2:flags=neighbor"))
     steps = evenly_spaced(length, count or length)
     return steps, np.stack(list(frames_at(path, steps).values()))
 
 
 def frames_at(path: Path, indices: Collection[int]) -> dict[int, Frame]:
-    wanted, found = set(indices), {}
-    with _naming(path), closing(_decode(path)) as frames:
-        for index, (size, data) in enumerate(frames):
-            if index in wanted:
-                found[index] = shrink(PIL.Image.frombytes("RGB", size, data))
-                if len(found) == len(wanted):
-                    return found
-    raise ValueError(f"{path} ends before frame {max(wanted)}")
+    """ffmpeg drops the others, since turning a frame into RGB costs more than decoding it."""
+    wanted = sorted(set(indices))
+    with _naming(path), tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "filter")).write_text(f"select='{_is_among(wanted)}'")
+        frames = _decode(path, "-filter_script:v", str(script), "-frames:v", str(len(wanted)))
+        found = [shrink(PIL.Image.frombytes("RGB", size, data)) for size, data in frames]
+    if len(found) < len(wanted):
+        raise ValueError(f"{path} ends before frame {wanted[-1]}")
+    return dict(zip(wanted, found, strict=True))
+
+
+def _is_among(indices: list[int]) -> str:
+    """A binary search for the frame's number, as an ffmpeg expression."""
+    if indices[-1] - indices[0] == len(indices) - 1:
+        return f"between(n,{indices[0]},{indices[-1]})"
+    half = len(indices) // 2
+    return f"if(lt(n,{indices[half]}),{_is_among(indices[:half])},{_is_among(indices[half:])})"
 
 
 def _decode(path: Path, *options: str) -> Any:

@@ -29,6 +29,6 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f'{error.name} is not installed. In your clone of verifier-rl, run: pip install ".[{extra}]"',
+            f'{error.name} is not installed. Run: pip install "verifier-rl[{extra}]"',
             name=error.name,
         ) from error

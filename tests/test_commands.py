@@ -157,3 +157,23 @@ def test_the_papers_math_preset_runs_shrunk_and_resumes(data, tmp_path, monkeypa
     assert ([point["step"] for point in done["curve"]], len(calls)) == ([0, 1, 2, 3], 4)
     assert done["usage"]["generated_tokens"] > 0
     assert (tmp_path / "run/model/adapter_model.safetensors").exists()
+
+
+def compared(folder):
+    arms = json.loads((folder / "summary.json").read_text())["arms"]
+    return {name: (arm["seeds"], bool(arm["verifier_usage"].get("generated_tokens"))) for name, arm in arms.items()}
+
+
+def test_the_papers_math_comparison_runs_shrunk(data, tmp_path):
+    model = tiny.save("qwen3", tmp_path / "model")
+    flags = f"{math_flags(data)} --steps 1 --model {model} --verifier.model {model} --verifier.analysis-tokens 2"
+    run(f"compare math-qwen3-8b {flags} --seeds 0 --out {tmp_path}/runs")
+    assert compared(tmp_path / "runs") == {"sparse": ([0], False), "verifier": ([0], True)}
+
+
+def test_weights_and_biases_gets_the_trainers_logs(tmp_path, monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    line = f"train fetch {TINY_FLOW} --reward sparse --steps 40 --evaluations 1 --loggers wandb --out {tmp_path}"
+    subprocess.run([sys.executable, "-m", "verifier_rl.experiments.cli", *line.split()], check=True)
+    assert b"eval/success" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()

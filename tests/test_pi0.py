@@ -1,5 +1,6 @@
 """Real LIBERO stepped through a real `PI0Policy` that is tiny and has random weights, and LeRobot's own data sets."""
 
+import json
 import shutil
 
 import gymnasium as gym
@@ -107,13 +108,15 @@ def test_missing_weights_are_an_error(checkpoint, tmp_path, damage):
         LeRobotPi0.load(str(weights.parent))
 
 
-def test_the_papers_preset_runs_shrunk(checkpoint, libero_assets, tmp_path):
+def test_the_papers_comparison_runs_shrunk(checkpoint, libero_assets, tmp_path):
     judge = tiny.save("qwen3_vl", tmp_path / "judge")
     flags = f"""--policy {checkpoint} --verifier.model {judge} --verifier.base-url None
         --verifier.analysis-tokens 2 --form paper-all --frames 2 --image-size 64 --steps 800 --evaluations 1 --envs 2
         --evaluation-episodes 1 --sac.warmup 36 --sac.updates 1 --sac.batch-size 8 --out {tmp_path / "run"}"""
-    main(["train", "libero-ketchup", *flags.split()])
-    assert '"scored": 2' in (tmp_path / "run/run.json").read_text()
+    main(["compare", "libero-ketchup", *flags.split(), "--seeds", "0"])
+    arms = json.loads((tmp_path / "run/summary.json").read_text())["arms"]
+    assert {name: arm["seeds"] for name, arm in arms.items()} == {"sparse": [0], "verifier": [0]}
+    assert '"scored": 2' in (tmp_path / "run/verifier/seed-0/run.json").read_text()
 
 
 @pytest.mark.parametrize("kind", ["video", "image"])
