@@ -18,7 +18,7 @@ T = TypeVar("T")
 Flat = Annotated[T, tyro.conf.arg(name="")]
 
 
-def demo(out: Path = Path("runs/demo"), steps: int = 15_000) -> None:
+def demo(out: Path = Path("runs/demo"), steps: int = 10_000) -> None:
     """Fit and audit a verifier, then train DSRL-SAC on Fetch with and without it."""
     from verifier_rl.experiments.demo import run_demo
 

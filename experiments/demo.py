@@ -23,7 +23,7 @@ def run_demo(out: Path, steps: int) -> None:
 
     preset = load_preset("fetch").run
     assert isinstance(preset, RobotRun)
-    config, make_env = replace(preset, steps=steps, evaluations=10), env_maker(preset)
+    config, make_env = replace(preset, steps=steps, evaluations=8), env_maker(preset)
     print(f"1/4 Fitting {config.verifier.model} on {config.fit_rollouts} scripted rollouts of Fetch pick-and-place")
     verifier, _ = build_verifier(config, make_env, out.resolve() / "fitted")
     print("2/4 Auditing it on 30 new rollouts")

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 PLAN = "comparison.json"
 FAILURE = "failure.txt"
 BASELINE = "sparse"
-_LABELS = {"oracle": "oracle (simulator state)", "clock": "clock (control)", "random": "random (control)"}
+_LABELS = {"oracle": "oracle (ground truth)", "clock": "clock (control)", "random": "random (control)"}
 
 Records = dict[int, dict[str, Any]]
 

@@ -37,7 +37,7 @@ def frames_at(path: Path, indices: Collection[int]) -> dict[int, Frame]:
     wanted = sorted(set(indices))
     with _naming(path), tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "filter")).write_text(f"select='{_is_among(wanted)}'")
-        frames = _decode(path, "-filter_script:v", str(script), "-frames:v", str(len(wanted)))
+        frames = _decode(path, "-/vf", str(script), "-frames:v", str(len(wanted)))
         found = [shrink(PIL.Image.frombytes("RGB", size, data)) for size, data in frames]
     if len(found) < len(wanted):
         raise ValueError(f"{path} ends before frame {wanted[-1]}")

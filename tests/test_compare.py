@@ -13,6 +13,7 @@ from verifier_rl.configs.robot import RobotRun, SacConfig
 from verifier_rl.experiments.cli import main
 from verifier_rl.experiments.compare import compare
 from verifier_rl.experiments.efficiency import Curves, efficiency, passed_through
+from verifier_rl.experiments.runs import train
 
 STEPS = np.linspace(0, 100, 21)
 TARGETS = [0.2, 0.4, 0.6]
@@ -71,3 +72,10 @@ def test_an_own_env_a_failed_seed_a_resume_and_other_settings(tmp_path, capsys, 
     assert all((tmp_path / name).stat().st_size for name in ("curves.png", "curves.svg"))
     with pytest.raises(ValueError, match=r"weight was 1\.0, not 2"):
         compare(replace(CONFIG, weight=2), tmp_path)
+
+
+def test_success_is_read_under_either_name_and_never_assumed_absent(tmp_path):
+    config = replace(CONFIG, reward="sparse", steps=4)
+    assert train(config, tmp_path / "a", make_env=lambda: Corridor(flag="success"))["curve"][-1]["success"] == 1
+    with pytest.raises(ValueError, match="is_success"):
+        train(config, tmp_path / "b", make_env=lambda: Corridor(flag="won"))

@@ -195,7 +195,7 @@ def test_running_out_of_memory_shrinks_the_batch():
         if inputs[0].shape[1] > 300:
             raise torch.OutOfMemoryError
 
-    backend.model.model.layers[1].mlp.register_forward_pre_hook(limit)
+    backend.model.model.layers[0].mlp.register_forward_pre_hook(limit)
     np.testing.assert_allclose(np.concatenate(backend.read(text_queries())), np.concatenate(want), rtol=1e-3)
     assert backend.engine.budget == 256
 

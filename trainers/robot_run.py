@@ -18,6 +18,7 @@ from verifier_rl.trainers.records import SAMPLE, RunRecord, plain
 from verifier_rl.trainers.robot_learner import open_learner, save_checkpoint
 from verifier_rl.trainers.robot_parts import Rig, RobotParts
 from verifier_rl.wrappers.notes import KEY
+from verifier_rl.wrappers.progress import success_flag
 
 _EVALUATION_SEEDS = 3_000_000
 
@@ -60,7 +61,10 @@ def train_robot(
 
 
 def _evaluate(model: Any, env: VecEnv, episodes: int) -> dict[str, Any]:
-    success = float(np.mean([_episode(model, env, n).get("is_success", False) for n in range(episodes)]))
+    flags = [success_flag(_episode(model, env, number)) for number in range(episodes)]
+    if None in flags:
+        raise ValueError('To be evaluated, the env must end every episode with info["is_success"] or info["success"]')
+    success = flags.count(True) / episodes
     model.logger.record("eval/success", success)
     model.logger.dump(model.num_timesteps)
     queue = getattr(model.replay_buffer, "queue", None)

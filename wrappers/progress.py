@@ -63,8 +63,7 @@ class ProgressReward(gym.Wrapper[Any, Any, Any, Any]):
             raise gym.error.ResetNeeded("Call reset before step, and again after each episode ends")
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._rewards.append(float(reward))
-        flag = info.get("is_success", info.get("success"))
-        self._success = None if flag is None else bool(flag)
+        self._success = success_flag(info)
         film.shoot(len(self._rewards), last=terminated or truncated)
         episode = self._finish(film, bool(terminated)) if terminated or truncated else None
         note, self._interrupted = Note(len(self._rewards) - 1, episode, self._interrupted), None
@@ -80,6 +79,11 @@ class ProgressReward(gym.Wrapper[Any, Any, Any, Any]):
         if self._record is not None:
             rollout.save(Path(self._record, f"{name}.npz"))
         return Episode(rollout, self._judge)
+
+
+def success_flag(info: dict[str, Any]) -> bool | None:
+    flag = info.get("is_success", info.get("success"))
+    return None if flag is None else bool(flag)
 
 
 def _sparse_success(rewards: list[float]) -> bool | None:
