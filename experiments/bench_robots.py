@@ -4,6 +4,7 @@ import gc
 import tempfile
 import time
 import tracemalloc
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -141,7 +142,8 @@ def update(config: BenchConfig) -> dict[str, Any]:
 def envs(config: BenchConfig) -> dict[str, Any]:
     """Fetch under DSRL, with a random small policy and a clock: eight envs in worker processes, beside one."""
     run, rates = RobotRun(reward="clock"), {}
-    with tempfile.TemporaryDirectory() as folder:
+    # Nothing scores the episodes here, which ProgressReward would warn of.
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         rig = Rig(run, RobotParts(policy=SmallFlowPolicy(["state"], 11, 5, 4)), Path(folder), Path(folder))
         for count in (1, 8):
             with closing(rig.envs(count)) as env:

@@ -1,5 +1,6 @@
 """Read evenly spaced frames of a video, without holding the rest."""
 
+import subprocess
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
@@ -15,6 +16,8 @@ from verifier_rl.rewards.evidence import Frame
 from verifier_rl.rewards.shaping import evenly_spaced
 
 VIDEO_SUFFIXES = (".mp4", ".gif", ".mov", ".webm", ".mkv", ".avi")
+_EVERY_FRAME = ("-fps_mode", "passthrough")
+"""Each stored frame once, whatever its duration."""
 
 
 def shrink(frame: Any) -> Frame:
@@ -26,8 +29,13 @@ def shrink(frame: Any) -> Frame:
 
 def read_video(path: Path, count: int | None) -> tuple[list[int], Frame]:
     """The indices of up to `count` evenly spaced frames, and those frames."""
+    # Containers misstate their length, so each frame is decoded, to one byte.
+    counting = ["-vf", "scale=1:1:flags=neighbor", "-pix_fmt", "gray", "-f", "rawvideo", "-"]
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-nostdin", "-i", str(path.resolve()), *_EVERY_FRAME, *counting]
+    done = subprocess.run(command, capture_output=True)
     with _naming(path):
-        length = sum(1 for _ in _decode(path, "-vf", "scale=2:2:flags=neighbor"))
+        if done.returncode or not (length := len(done.stdout)):
+            raise RuntimeError(done.stderr.decode(errors="replace"))
     steps = evenly_spaced(length, count or length)
     return steps, np.stack(list(frames_at(path, steps).values()))
 
@@ -53,10 +61,8 @@ def _is_among(indices: list[int]) -> str:
 
 
 def _decode(path: Path, *options: str) -> Any:
-    """Each stored frame once, whatever its duration. An absolute path is never taken for an option or a URL."""
-    with closing(
-        imageio_ffmpeg.read_frames(str(path.resolve()), output_params=["-fps_mode", "passthrough", *options])
-    ) as stream:
+    """An absolute path is never taken for an option or a URL."""
+    with closing(imageio_ffmpeg.read_frames(str(path.resolve()), output_params=[*_EVERY_FRAME, *options])) as stream:
         size = next(stream)["size"]
         yield from ((size, data) for data in stream)
 
