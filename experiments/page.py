@@ -15,7 +15,7 @@ from verifier_rl.rewards.shaping import evenly_spaced
 from verifier_rl.rewards.storage import replacing
 
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1c1c1c }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem; color: #1c1c1c }
 table { border-collapse: collapse; margin: 1rem 0 } img { max-width: 100% }
 th, td { text-align: left; padding: .3rem 1rem .3rem 0; border-bottom: 1px solid #ddd; vertical-align: top }
 pre { white-space: pre-wrap; background: #f5f5f5; padding: .7rem; font-size: 13px }

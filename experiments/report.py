@@ -201,11 +201,16 @@ def _page(out: Path, summary: dict[str, Any], finished: dict[str, Records], curv
     if health := _score_beside_success(finished):
         page.text("The verifier's score beside true success, a line per seed", "h2")
         page.figure(health, "The verifier's score beside true success")
-    samples = [
-        sample_figure(run_folder(out, "verifier", seed), run) for seed, run in finished.get("verifier", {}).items()
-    ]
-    for number, sample in enumerate(filter(None, samples[:3])):
-        if not number:
-            page.text("Rollouts of the final policies", "h2")
-        page.figure(sample, "A rollout's frames over its progress curve")
+    _add_samples(page, out, finished.get("verifier", {}))
     return page
+
+
+def _add_samples(page: Page, out: Path, runs: Records) -> None:
+    for seed, run in list(runs.items())[:3]:
+        figure, texts = sample_figure(run_folder(out, "verifier", seed), run), run.get("sample_completions", ())
+        if figure or texts:
+            page.text(f"The final policy of seed {seed}", "h2")
+        if figure:
+            page.figure(figure, "A rollout's frames over its progress curve")
+        for prompt, completion in texts:
+            page.text(f"{prompt.strip()}\n\n{completion}", "pre")

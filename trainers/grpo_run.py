@@ -5,6 +5,7 @@ from typing import Any
 
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.rewards.errors import needs_extra
+from verifier_rl.trainers.completions import read_completion, read_prompt, text_of
 from verifier_rl.trainers.grpo_parts import base_policy, build_verifier, problem_sets
 from verifier_rl.trainers.records import RunRecord
 from verifier_rl.trainers.trl_reward import VerifierReward
@@ -16,6 +17,8 @@ with needs_extra("grpo"):
     import torch
     import transformers
     import trl
+
+_SAMPLES = 3
 
 
 def train_grpo(
@@ -64,7 +67,7 @@ def train_grpo(
     trainer.args.eval_on_start = latest is None
     trainer.train(resume_from_checkpoint=latest and str(latest))
     trainer.save_model(str(out / "model"))
-    save(complete=True)
+    save(complete=True, sample_completions=_samples(trainer))
     return record.data
 
 
@@ -109,6 +112,13 @@ def _arguments(config: GrpoRun, out: Path, test_size: int) -> Any:
 
 def _divisor(number: int, limit: int) -> int:
     return max(size for size in range(1, limit + 1) if number % size == 0)
+
+
+def _samples(trainer: Any) -> list[tuple[str, str]]:
+    """A few prompts of the last evaluation with their completions, which TRL keeps for its own table."""
+    pairs = zip(trainer._logs["prompt"], trainer._logs["completion"], strict=True)
+    texts = {text_of(read_prompt(prompt)): read_completion(completion, False)[0] for prompt, completion in pairs}
+    return list(texts.items())[-_SAMPLES:]
 
 
 def _curve(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
