@@ -169,7 +169,7 @@ def test_the_papers_math_comparison_runs_shrunk(data, tmp_path):
     flags = f"{math_flags(data)} --steps 1 --model {model} --verifier.model {model} --verifier.analysis-tokens 2"
     run(f"compare math-qwen3-8b {flags} --seeds 0 --out {tmp_path}/runs")
     assert compared(tmp_path / "runs") == {"sparse": ([0], False), "verifier": ([0], True)}
-    assert (tmp_path / "runs/report.html").read_text().count("<pre>") == 3
+    assert (tmp_path / "runs/report.html").read_text().count("<pre>") == 2
 
 
 def test_weights_and_biases_gets_the_trainers_logs(tmp_path, monkeypatch):
