@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import contextmanager
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from verifier_rl import DSRL
+from verifier_rl.experiments import compare
 from verifier_rl.experiments.cli import main
 from verifier_rl.experiments.read_rollouts import read_rollouts
 from verifier_rl.wrappers.pi0 import CAMERAS, LeRobotPi0
@@ -18,24 +21,36 @@ from verifier_rl.wrappers.pi0 import CAMERAS, LeRobotPi0
 pytestmark = pytest.mark.pi0
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    from lerobot.configs import FeatureType, PolicyFeature
+@contextmanager
+def tiny_sizes():
+    """LeRobot fixes π0's sizes in its code, so a checkpoint cannot name smaller ones."""
     from lerobot.policies.pi0 import modeling_pi0 as pi0
-    from lerobot.policies.pi0.processor_pi0 import make_pi0_pre_post_processors
 
     real = pi0.PaliGemmaForConditionalGenerationWithPiGemma
 
     def shrunk(config):
         vision = config.vision_config
-        vision.hidden_size, vision.intermediate_size, vision.num_hidden_layers, vision.num_attention_heads = (
-            16,
-            16,
-            1,
-            2,
-        )
+        vision.hidden_size = vision.intermediate_size = 16
+        vision.num_hidden_layers, vision.num_attention_heads = 1, 2
         vision.projection_dim = config.text_config.hidden_size
         return real(config=config)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pi0, "get_gemma_config", lambda variant: pi0.GemmaConfig(32, 1, 32, 8, 1, 8))
+        patch.setattr(pi0, "PaliGemmaForConditionalGenerationWithPiGemma", shrunk)
+        yield
+
+
+def load_tiny(folder):
+    with tiny_sizes():
+        return LeRobotPi0.load(folder)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    from lerobot.configs import FeatureType, PolicyFeature
+    from lerobot.policies.pi0 import modeling_pi0 as pi0
+    from lerobot.policies.pi0.processor_pi0 import make_pi0_pre_post_processors
 
     folder = tmp_path_factory.mktemp("pi0")
     tiny.tokenizer().save_pretrained(folder / "words")
@@ -55,9 +70,7 @@ def checkpoint(tmp_path_factory):
         "observation.state": {"mean": torch.ones(8), "std": torch.full((8,), 2.0)},
         "action": {"mean": torch.full((7,), 0.25), "std": torch.full((7,), 0.01)},
     }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pi0, "get_gemma_config", lambda variant: pi0.GemmaConfig(32, 1, 32, 8, 1, 8))
-        patch.setattr(pi0, "PaliGemmaForConditionalGenerationWithPiGemma", shrunk)
+    with tiny_sizes():
         for part in (pi0.PI0Policy(config), *make_pi0_pre_post_processors(config, statistics)):
             part.save_pretrained(folder)
         yield folder
@@ -108,7 +121,12 @@ def test_missing_weights_are_an_error(checkpoint, tmp_path, damage):
         LeRobotPi0.load(str(weights.parent))
 
 
-def test_the_papers_comparison_runs_shrunk(checkpoint, libero_assets, tmp_path):
+def test_the_papers_comparison_runs_shrunk(checkpoint, libero_assets, tmp_path, monkeypatch):
+    class LoadedByEachRun:
+        def __reduce__(self):
+            return load_tiny, (str(checkpoint),)
+
+    monkeypatch.setattr(compare, "compare", partial(compare.compare, policy=LoadedByEachRun()))
     judge = tiny.save("qwen3_vl", tmp_path / "judge")
     flags = f"""--policy {checkpoint} --verifier.model {judge} --verifier.base-url None
         --verifier.analysis-tokens 2 --form paper-all --frames 2 --image-size 64 --steps 800 --evaluations 1 --envs 2
