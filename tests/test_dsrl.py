@@ -161,3 +161,22 @@ def test_the_actor_finds_the_best_latent_at_the_target_entropy():
     latents = model.steer(np.zeros((2000, 1)), 2000)
     np.testing.assert_allclose(latents.mean(0), [0.5, -0.3], atol=0.1)
     assert np.log(latents.std(0) * np.sqrt(2 * np.pi * np.e)).mean() == pytest.approx(-0.5, abs=0.25)
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+def test_an_empty_buffer_changes_nothing_even_after_training_began(normalise):
+    env = ProgressReward(DSRL(Corridor(6), Echo()), Brightness())
+    config = SacConfig(updates=1, warmup=4, batch_size=4, normalise=normalise)
+    model = DsrlSAC.build(env, config, 0.9, buffer_size=20, replay_buffer_class=RelabelingReplayBuffer).learn(8)
+    model.replay_buffer.reset()
+    weights = [*model.policy.parameters(), model.log_ent_coef]
+    before = [weight.clone() for weight in weights]
+    model.train(2)
+    assert all(map(torch.equal, before, weights))
+
+
+@pytest.mark.parametrize("flag", ["is_success", "success"])
+def test_a_chunk_reads_success_under_either_name(flag):
+    env = DSRL(Corridor(2, flag=flag), Echo())
+    env.reset()
+    assert env.step(np.zeros(2))[1:3] == (0, True)

@@ -69,18 +69,18 @@ class DsrlSAC(SAC):
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         policy: Any = self.policy
-        if not self._n_updates:
+        if self.normalise and not self._n_updates:
             if not len((warmup := self._batch(_WARMUP_SAMPLE)).rewards):
                 return
-            if self.normalise:
-                policy.normalise(warmup.observations, warmup.rewards, self.gamma)
+            policy.normalise(warmup.observations, warmup.rewards, self.gamma)
         policy.set_training_mode(True)
         update_learning_rate(self.actor.optimizer, self.actor_learning_rate)
         self.critic.optimizer.param_groups[0]["weight_decay"] = self.weight_decay
         weights, targets = list(self.critic.parameters()), list(self.critic_target.parameters())
         figures: dict[str, Tensor] = {}
         for _ in range(gradient_steps):
-            batch = self._batch(batch_size)
+            if not len((batch := self._batch(batch_size)).rewards):
+                return
             observations = augment(batch.observations)
             figures |= self._train_critics(observations, batch)
             with torch.no_grad():

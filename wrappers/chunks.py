@@ -9,12 +9,13 @@ from gymnasium import spaces
 
 from verifier_rl.configs.checks import check_int
 from verifier_rl.wrappers.camera import Observation
+from verifier_rl.wrappers.progress import success_flag
 
 
 class ActionChunks(gym.Wrapper[Any, Any, Any, Any]):
     """The action is `steps` of the env's actions. As in DSRL, a chunk costs 1 unless it ends the episode in success.
 
-    An episode ends when the env ends it or reports `info["is_success"]`. The env's reward is in `info["env_reward"]`.
+    An episode ends when the env ends it or reports success in `info`. The env's reward is in `info["env_reward"]`.
     """
 
     def __init__(self, env: gym.Env[Any, Any], steps: int) -> None:
@@ -30,10 +31,10 @@ class ActionChunks(gym.Wrapper[Any, Any, Any, Any]):
         for single in np.clip(action, *self._limits):
             observation, reward, terminated, truncated, info = self.env.step(single)
             total += float(reward)
-            success = bool(info.get("is_success", False))
+            success = bool(flag := success_flag(info))
             if success or terminated or truncated:
                 break
-        if terminated and "is_success" not in info:
+        if terminated and flag is None:
             raise ValueError('The env ended an episode without info["is_success"], which DSRL\'s reward is made from')
         return observation, success - 1.0, terminated or success, truncated, info | {"env_reward": total}
 
