@@ -1,6 +1,5 @@
 """Write files so that a kill leaves the old one or the new one, and check the versions of stored ones."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -8,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from verifier_rl.rewards.evidence import digest
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def cached(path: Path, settings: object, make: Callable[[Path], object]) -> Path
     """`path` with a hash of the settings in its name. Of several processes that find it missing, one makes it."""
     from filelock import FileLock
 
-    path = path.with_stem(f"{path.stem}-{hashlib.sha256(repr(settings).encode()).hexdigest()[:8]}")
+    path = path.with_stem(f"{path.stem}-{digest((repr(settings),)) % 16**8:08x}")
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         if not path.exists():
