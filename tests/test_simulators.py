@@ -177,3 +177,23 @@ def test_a_fresh_process_renders_then_builds_an_optimiser_and_leaves_home_alone(
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
     assert not (tmp_path / ".libero").exists()
+
+
+def test_fetch_steps_exactly_as_the_stock_env(fetch):
+    _, actions, _ = zip(*demonstrate(fetch, seed=0, noise=0.1), strict=True)
+    fetch.reset(seed=0)
+    ours = [fetch.step(2 * action) for action in actions]
+    fetch.reset(seed=0)
+    for action, (observation, _, _, _, info) in zip(actions, ours, strict=True):
+        raw, _, _, _, stock = fetch.unwrapped.inner.step(2 * action)
+        hand = raw["observation"][:3]
+        parts = [hand, raw["achieved_goal"] - hand, raw["desired_goal"] - hand, raw["observation"][9:11]]
+        np.testing.assert_array_equal(observation["state"], np.concatenate(parts, dtype=np.float32))
+        assert info["is_success"] == stock["is_success"]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_action_that_is_not_finite_is_refused(env, bad):
+    env.reset(seed=0)
+    with pytest.raises(ValueError, match="finite numbers"):
+        env.unwrapped.step(np.full(env.action_space.shape, bad))

@@ -15,8 +15,8 @@ from verifier_rl.wrappers.camera import CameraEnv, Observation, Snapshot, choose
 _SITES = {"hand": "robot0:grip", "block": "object0", "goal": "target0"}
 # What each camera looks at, from how far, and its azimuth and elevation.
 _CAMERAS = {
-    "hand_front": ("hand", 0.3, 180, -10),
-    "hand_side": ("hand", 0.4, 90, -10),
+    "block_front": ("block", 0.45, 180, -10),
+    "block_side": ("block", 0.45, 90, -10),
     "goal_front": ("goal", 0.6, 180, -20),
     "goal_side": ("goal", 0.6, 90, -20),
     "table": ("table", 1.0, 180, -35),
@@ -27,7 +27,7 @@ class FetchEnv(CameraEnv):
     """Gymnasium-Robotics' `FetchPickAndPlace`. The reward is 1 on success, which ends the episode, and otherwise 0.
 
     `state` is the hand's position, the block's and the goal's offsets from it, and the two finger joints.
-    The default picture, `mosaic`, has four views: two that move with the gripper and two aimed at the goal. One view
+    The default picture, `mosaic`, has four views: two aimed at the block and two at the goal. One view
     cannot show depth, which the task depends on. `table` is a single camera that stands still.
     """
 
@@ -50,16 +50,29 @@ class FetchEnv(CameraEnv):
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
         while True:  # One start in 25 has the block on its goal already.
-            raw, _ = self.inner.reset(seed=int(self.np_random.integers(2**32)))
-            if not self.inner._is_success(raw["achieved_goal"], raw["desired_goal"]):
+            self.inner.reset(seed=int(self.np_random.integers(2**32)))
+            if not self._solved():
                 break
         self.inner._render_callback()  # Moves the red ball to the goal.
-        return _observe(raw), {}
+        return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        raw, _, _, _, info = self.inner.step(np.asarray(action))
-        success = bool(info["is_success"])
-        return _observe(raw), float(success), success, False, {"is_success": success}
+        """The inner env's step, without the velocities that take a third of its time."""
+        action = np.asarray(action)
+        if action.shape != (4,) or not np.isfinite(action).all():
+            raise ValueError(f"A Fetch action is 4 finite numbers, not {action}")
+        self.inner._set_action(action.clip(-1, 1))
+        self.inner._mujoco_step(action)
+        success = self._solved()
+        return self._observe(), float(success), success, False, {"is_success": success}
+
+    def _solved(self) -> bool:
+        return bool(self.inner._is_success(self.data.site(_SITES["block"]).xpos, self.inner.goal))
+
+    def _observe(self) -> Observation:
+        hand, block = (self.data.site(_SITES[name]).xpos for name in ("hand", "block"))
+        fingers = (self.data.joint(f"robot0:{side}_gripper_finger_joint").qpos for side in "rl")
+        return {"state": np.concatenate([hand, block - hand, self.inner.goal - hand, *fingers], dtype=np.float32)}
 
     def snapshot(self) -> Snapshot:
         places = {name: self.data.site(site).xpos.copy() for name, site in _SITES.items()}
@@ -79,9 +92,3 @@ class FetchEnv(CameraEnv):
         target, camera.distance, camera.azimuth, camera.elevation = _CAMERAS[name]
         camera.lookat[:] = state[target]
         return camera
-
-
-def _observe(raw: dict[str, Any]) -> Observation:
-    hand, fingers = raw["observation"][:3], raw["observation"][9:11]
-    parts = [hand, raw["achieved_goal"] - hand, raw["desired_goal"] - hand, fingers]
-    return {"state": np.concatenate(parts, dtype=np.float32)}
