@@ -51,6 +51,4 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 
 def check_version(source: object, found: object, known: int) -> None:
     if found != known:
-        raise ValueError(
-            f"{source} has format version {found}, and this verifier-rl reads version {known}. Upgrade it."
-        )
+        raise ValueError(f"{source} has format version {found}, and this verifier-rl reads only version {known}")

@@ -1,6 +1,5 @@
 """What a fitted read-out sees: a model's inner states for a frame, or for a piece of text in its context."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -22,8 +21,6 @@ Subject = Any
 
 _TAPS = 5
 _PATCH_PIXELS = 16 * 16
-_BLUR = 0.75
-"""In patches. It lets a read-out that saw an object in one patch recognise it in the next."""
 
 
 class Features(Protocol):
@@ -41,7 +38,7 @@ class Features(Protocol):
 
 
 class FrameFeatures:
-    """Each patch's state after the vision tower's first layers, where position is still sharp, slightly blurred."""
+    """Each patch's state after the vision tower's first layers, where position is still sharp."""
 
     def __init__(
         self, model: Any, processor: Any, layers: int | None, size: int, budget: int | None, usage: Usage
@@ -60,7 +57,7 @@ class FrameFeatures:
             images = [Image(x.pil().resize((size, size)).tobytes(), size, size) for x in subjects[start : start + step]]
             states = self._vision.patches(images).float()
             self._usage.images += len(images)
-            yield list(range(start, start + len(images))), _blurred(torch.layer_norm(states, states.shape[-1:]))
+            yield list(range(start, start + len(images))), torch.layer_norm(states, states.shape[-1:]).flatten(1)
 
     def refusal(self, subject: Image) -> VerifierError | None:
         return None
@@ -104,10 +101,3 @@ class TextFeatures(Engine):
         super()._forward(current, images)
         states, self._taps = torch.cat(self._taps, dim=1).float(), []
         return torch.stack([torch.cat([x.mean(0), x.amax(0), x[-1]]) for x in states.split(current.sizes)])
-
-
-def _blurred(states: Tensor) -> Tensor:
-    """[images, a square of patches, hidden] to one row per image."""
-    places = torch.arange(math.isqrt(states.shape[1]), device=states.device)
-    kernel = torch.exp(-((places[:, None] - places) ** 2) / (2 * _BLUR**2))
-    return (torch.kron(kernel, kernel) @ states).flatten(1)

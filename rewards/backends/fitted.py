@@ -27,7 +27,7 @@ from verifier_rl.rewards.scale import spread
 from verifier_rl.rewards.solutions import combine_steps, split_steps
 from verifier_rl.rewards.storage import read_json, replacing, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "verifier.json"
 WEIGHTS = "verifier.safetensors"
 _REMEMBERED = 4096
