@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
 
 
 def check_int(name: str, value: object, low: int, high: float = math.inf) -> None:
@@ -25,3 +26,8 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def _span(low: float, high: float) -> str:
     return f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+
+
+def check_action(env: str, action: Any, size: int) -> None:
+    if action.shape != (size,) or not all(map(math.isfinite, action)):
+        raise ValueError(f"A {env} action is {size} finite numbers, not {action}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from verifier_rl.configs.checks import check_choice
+from verifier_rl.configs.checks import check_action, check_choice
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.rewards.evidence import Frame
 from verifier_rl.wrappers.camera import CameraEnv, Observation, Snapshot, choose_renderer
@@ -59,8 +59,7 @@ class FetchEnv(CameraEnv):
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """The inner env's step, without the velocities that take a third of its time."""
         action = np.asarray(action)
-        if action.shape != (4,) or not np.isfinite(action).all():
-            raise ValueError(f"A Fetch action is 4 finite numbers, not {action}")
+        check_action("Fetch", action, 4)
         self.inner._set_action(action.clip(-1, 1))
         self.inner._mujoco_step(action)
         success = self._solved()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from verifier_rl.configs.checks import check_choice, check_int
+from verifier_rl.configs.checks import check_action, check_choice, check_int
 from verifier_rl.wrappers.camera import CameraEnv, Observation, Snapshot
 from verifier_rl.wrappers.libero_tasks import ASSETS_VARIABLE, find_task, locate_assets
 
@@ -76,8 +76,7 @@ class LiberoEnv(CameraEnv):
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         action = np.asarray(action, np.float64)
-        if action.shape != (7,) or not np.isfinite(action).all():
-            raise ValueError(f"A LIBERO action is 7 finite numbers, not {action}")
+        check_action("LIBERO", action, 7)
         self._simulate(action)
         success = bool(self.inner._check_success())
         return self._observe(), float(success), success, False, {"is_success": success}
