@@ -25,6 +25,7 @@ from verifier_rl.trainers.dsrl_sac import DsrlSAC
 from verifier_rl.trainers.robot_parts import Rig, RobotParts
 from verifier_rl.wrappers.dsrl import chunked
 from verifier_rl.wrappers.flow import SmallFlowPolicy
+from verifier_rl.wrappers.libero import LiberoEnv
 from verifier_rl.wrappers.pi0 import CAMERAS
 from verifier_rl.wrappers.progress import ProgressReward
 from verifier_rl.wrappers.scripted import demonstrate
@@ -64,25 +65,34 @@ class _Served(Clock):
         return [Clock.progress(self, *attempt) for attempt in attempts]
 
 
+def stock_twin(env: LiberoEnv) -> Any:
+    """LIBERO's own `OffScreenRenderEnv`, in the state that `env` has just been reset to."""
+    import mujoco
+    from libero.libero.envs import OffScreenRenderEnv
+
+    stock = OffScreenRenderEnv(bddl_file_name=str(env.task.bddl), camera_heights=256, camera_widths=256)
+    stock.reset()
+    model, data, whole = stock.sim.model._model, stock.sim.data._data, mujoco.mjtState.mjSTATE_INTEGRATION
+    model.body_pos[:], model.body_quat[:] = env.model.body_pos, env.model.body_quat  # The fixtures' places.
+    state = np.empty(mujoco.mj_stateSize(model, whole))
+    mujoco.mj_getState(env.model, env.data, state, whole)
+    mujoco.mj_setState(model, data, state, whole)
+    stock.robots[0].gripper.current_action = env.inner.robots[0].gripper.current_action.copy()
+    stock.robots[0].controller.new_update = True  # It would use the pose that it read at its own reset.
+    return stock
+
+
 def libero(config: BenchConfig) -> dict[str, Any]:
     """One scripted pick-and-place, with two 256 px cameras that are looked through every 20 steps."""
     base = gym.make("verifier_rl/Libero-v0")
     actions = np.array([action for _, action, _ in demonstrate(base, seed=0)])
     actions = actions[: (len(actions) - 1) // _CHUNK * _CHUNK].astype(np.float32)
     ours = chunked(base, _CHUNK, CAMERAS)
-    _, info = ours.reset(seed=0)
-    our_time = sum(seconds(ours.step, chunk) for chunk in actions.reshape(-1, _CHUNK, 7))
+    reset_time = max(seconds(ours.reset) for _ in range(20))
+    ours.reset(seed=0)
     inner: Any = base.unwrapped
-
-    from libero.libero.envs import OffScreenRenderEnv
-
-    from verifier_rl.wrappers.libero import IDLE, SETTLING_STEPS
-
-    stock = OffScreenRenderEnv(bddl_file_name=str(inner.task.bddl), camera_heights=256, camera_widths=256)
-    stock.reset()
-    stock.set_init_state(inner.task.init_states[info["init_state"]])
-    for _ in range(SETTLING_STEPS):
-        stock.step(IDLE)
+    stock = stock_twin(inner)
+    our_time = sum(seconds(ours.step, chunk) for chunk in actions.reshape(-1, _CHUNK, 7))
     stock_time = sum(seconds(stock.step, action.astype(float)) for action in actions)
     same = np.array_equal(stock.get_sim_state(), inner.inner.sim.get_state().flatten())
     stock.close()
@@ -92,6 +102,7 @@ def libero(config: BenchConfig) -> dict[str, Any]:
         "steps_per_second": len(actions) / our_time,
         "stock_steps_per_second": len(actions) / stock_time,
         "same_physics": same,
+        "slowest_reset_ms": 1000 * reset_time,
     }
 
 

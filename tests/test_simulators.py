@@ -1,6 +1,7 @@
 """The real LIBERO and Fetch simulators."""
 
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -14,8 +15,9 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from stable_baselines3.common.env_checker import check_env as check_for_sb3
 
 from verifier_rl import ProgressReward
+from verifier_rl.experiments.bench_robots import stock_twin
 from verifier_rl.wrappers import camera
-from verifier_rl.wrappers.libero import IDLE, SETTLING_STEPS
+from verifier_rl.wrappers.libero import IDLE
 from verifier_rl.wrappers.libero_tasks import find_task
 from verifier_rl.wrappers.scripted import demonstrate
 
@@ -70,17 +72,11 @@ def test_frames_rendered_afterwards_equal_live_ones(env):
 
 
 def test_physics_state_and_pixels_equal_stock_libero(libero):
-    from libero.libero.envs import OffScreenRenderEnv
-
     ours = libero.unwrapped
-    stock = OffScreenRenderEnv(bddl_file_name=str(ours.task.bddl), camera_heights=256, camera_widths=256)
-    stock.reset()
-    stock.set_init_state(ours.task.init_states[4])
     libero.reset(options={"init_state": 4})
-    actions = np.random.default_rng(0).uniform(-1, 1, (8, 7))
-    for action in [IDLE] * SETTLING_STEPS + list(actions):
+    stock = stock_twin(ours)
+    for action in np.random.default_rng(0).uniform(-1, 1, (8, 7)):
         want, *_ = stock.step(action)
-    for action in actions:
         got, *_ = libero.step(action)
     np.testing.assert_array_equal(ours.inner.sim.get_state().flatten(), stock.get_sim_state())
     np.testing.assert_allclose(
@@ -197,3 +193,41 @@ def test_an_action_that_is_not_finite_is_refused(env, bad):
     env.reset(seed=0)
     with pytest.raises(ValueError, match="finite numbers"):
         env.unwrapped.step(np.full(env.action_space.shape, bad))
+
+
+def test_objects_rest_where_mujoco_3_3_leaves_them(data, libero_assets):
+    for name, reference in json.loads((data / "libero_rest_positions.json").read_text()).items():
+        suite, task = name.split("/")
+        with gym.make("verifier_rl/Libero-v0", suite=suite, task=int(task)) as env:
+            assert env.unwrapped.object_names == reference["objects"]
+            for index, want in enumerate(reference["positions"]):
+                places = env.reset(seed=index, options={"init_state": index})[0]["objects"].reshape(-1, 3)
+                distances = np.linalg.norm(places - want, axis=1)
+                if name == "libero_spatial/5":  # MuJoCo 3.3 leaves the bowl askew on its ramekin.
+                    bowl, ramekin = places[[0, 3]]
+                    np.testing.assert_allclose(bowl - ramekin, [0, 0, 0.032], atol=0.003)
+                    distances = distances[1:]
+                assert distances.max() < 0.003
+
+
+@pytest.mark.parametrize(("suite", "task"), [("libero_spatial", 5), ("libero_goal", 8), ("libero_90", 58)])
+@pytest.mark.filterwarnings("error:.*still moves")
+def test_nothing_moves_after_a_reset_even_if_it_began_far_above_the_table(libero_assets, suite, task):
+    with gym.make("verifier_rl/Libero-v0", suite=suite, task=task) as env:
+        env.unwrapped.task.init_states[49][12] += 0.4  # The first object's height.
+        for index in (17, 33, 49):
+            first, _ = env.reset(seed=index, options={"init_state": index})
+            for _ in range(10):
+                later, *_ = env.step(IDLE)
+            np.testing.assert_allclose(first["objects"], later["objects"], atol=5e-4)
+
+
+def test_mujoco_itself_is_unchanged_for_other_users(libero, fetch):
+    import mujoco
+
+    dense = np.zeros((libero.unwrapped.model.nv,) * 2)
+    libero.reset()
+    mujoco.mj_fullM(libero.unwrapped.model, libero.unwrapped.data, dense)
+    assert (dense.diagonal() > 0).all()
+    assert not issubclass(mujoco.mjtJoint, int)
+    assert not hasattr(mujoco.MjData, "qM")

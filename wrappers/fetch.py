@@ -11,6 +11,7 @@ from verifier_rl.configs.checks import check_action, check_choice
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.rewards.evidence import Frame
 from verifier_rl.wrappers.camera import CameraEnv, Observation, Snapshot, choose_renderer
+from verifier_rl.wrappers.mujoco_bridge import bridge_gymnasium_robotics
 
 _SITES = {"hand": "robot0:grip", "block": "object0", "goal": "target0"}
 # What each camera looks at, from how far, and its azimuth and elevation.
@@ -38,6 +39,7 @@ class FetchEnv(CameraEnv):
         with needs_extra("fetch"), contextlib.redirect_stderr(io.StringIO()):  # It prints news of other envs.
             from gymnasium_robotics.envs.fetch.pick_and_place import MujocoFetchPickAndPlaceEnv
 
+        bridge_gymnasium_robotics()
         self.inner: Any = MujocoFetchPickAndPlaceEnv()
         super().__init__(self.inner.model, self.inner.data, render_mode, image_size)
         self.main_camera = camera

@@ -59,7 +59,7 @@ class SmallFlowPolicy(nn.Module):
             save_file(self.state_dict(), partial, {"format_version": str(FORMAT_VERSION), "shape": shape})
 
     @classmethod
-    def load(cls, path: Path) -> "SmallFlowPolicy":
+    def load(cls, path: Path) -> SmallFlowPolicy:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             check_version(path, int(metadata.get("format_version", 0)), FORMAT_VERSION)

@@ -1,5 +1,6 @@
 """LIBERO as a Gymnasium env."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,9 +11,12 @@ from gymnasium import spaces
 from verifier_rl.configs.checks import check_action, check_choice, check_int
 from verifier_rl.wrappers.camera import CameraEnv, Observation, Snapshot
 from verifier_rl.wrappers.libero_tasks import ASSETS_VARIABLE, find_task, locate_assets
+from verifier_rl.wrappers.settling import LooseBodies
 
 IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
 SETTLING_STEPS = 10
+"""What LIBERO's own evaluation waits, and so where policies expect the hand and fingers to start."""
+_MOST_SETTLING_STEPS = 100
 _PLACEMENT_TRIES = 100
 
 
@@ -52,6 +56,7 @@ class LiberoEnv(CameraEnv):
                 f"{assets} lacks an asset of this task ({error}). Check {ASSETS_VARIABLE}."
             ) from error
         super().__init__(self.inner.sim.model._model, self.inner.sim.data._data, render_mode, image_size)
+        self._loose = LooseBodies(self.model, self.data)
         self.object_names: list[str] = list(self.inner.objects_dict)
         self.action_space = spaces.Box(-1, 1, (7,), np.float32)
         sizes = {"state": 8, "objects": 3 * len(self.object_names)}
@@ -70,8 +75,7 @@ class LiberoEnv(CameraEnv):
         gripper = self.inner.robots[0].gripper
         gripper.current_action = np.zeros(gripper.dof)  # A soft reset would keep the last command.
         self.inner.sim.set_state_from_flattened(self.task.init_states[index])
-        for _ in range(SETTLING_STEPS):
-            self._simulate(IDLE)
+        self._settle()
         return self._observe(), {"init_state": index}
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
@@ -82,15 +86,33 @@ class LiberoEnv(CameraEnv):
         return self._observe(), float(success), success, False, {"is_success": success}
 
     def _place_fixtures(self) -> None:
+        import mujoco
         from robosuite.utils.errors import RandomizationError
 
-        for _ in range(_PLACEMENT_TRIES):
-            with suppress(RandomizationError):
-                self.inner.reset()
-                return
+        # robosuite's reset first piles all objects on the origin. Their contacts would take a third of our time.
+        flags = self.model.opt.disableflags
+        self.model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+        try:
+            for _ in range(_PLACEMENT_TRIES):
+                with suppress(RandomizationError):
+                    self.inner.reset()
+                    return
+        finally:
+            self.model.opt.disableflags = flags
         raise RuntimeError(f"LIBERO found no room for the objects of {self.task.name} in {_PLACEMENT_TRIES} tries")
 
-    def _simulate(self, action: Any) -> None:
+    def _settle(self) -> None:
+        """Idle under a speed limit until every object has lain still for two steps."""
+        still_steps = 0
+        for step in range(1, _MOST_SETTLING_STEPS + 1):
+            poses = self._loose.poses()
+            self._simulate(IDLE, settling=True)
+            still_steps = still_steps + 1 if self._loose.still_since(poses) else 0
+            if step >= SETTLING_STEPS and still_steps >= 2:
+                return
+        warnings.warn(f"An object of {self.task.name} still moves {step} steps after a reset", stacklevel=3)
+
+    def _simulate(self, action: Any, *, settling: bool = False) -> None:
         """robosuite's step, bit for bit, with one forward pass per substep where it makes three, and no sensors."""
         import mujoco
 
@@ -101,6 +123,8 @@ class LiberoEnv(CameraEnv):
                 mujoco.mj_step1(self.model, self.data)
                 inner.robots[0].control(action, policy_step=substep == 0)
                 mujoco.mj_step2(self.model, self.data)
+                if settling:
+                    self._loose.limit_speeds()
         finally:
             del inner.sim.forward
         inner._post_process()

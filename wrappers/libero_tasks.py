@@ -12,6 +12,7 @@ from typing import Any
 from verifier_rl.configs.checks import check_choice, check_int
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.wrappers.camera import choose_renderer
+from verifier_rl.wrappers.mujoco_bridge import bridge_robosuite
 
 ASSETS_VARIABLE = "VERIFIER_RL_LIBERO_ASSETS"
 
@@ -29,7 +30,7 @@ def import_libero() -> Any:
     """The `libero.libero` module, imported without its prompt on stdin or its config file in the user's home."""
     choose_renderer()
     with needs_extra("libero"), tempfile.TemporaryDirectory() as folder:
-        importlib.import_module("robosuite")
+        bridge_robosuite()
         Path(folder, "config.yaml").write_text(json.dumps({}))
         chosen = os.environ.setdefault("LIBERO_CONFIG_PATH", folder)
         try:

@@ -81,7 +81,7 @@ class Note:
     def __reduce__(self) -> tuple[Any, ...]:
         return Note, (self.step, self.episode, self.interrupted)  # The checks run again where the trainer is.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Note":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Note:
         return self  # DummyVecEnv copies every info, and the verifier must not be copied with it.
 
 

@@ -38,7 +38,7 @@ class LeRobotPi0:
                 )
 
     @classmethod
-    def load(cls, checkpoint: str, steps: int = 20, device: str | None = None) -> "LeRobotPi0":
+    def load(cls, checkpoint: str, steps: int = 20, device: str | None = None) -> LeRobotPi0:
         """From a Hub id or a folder. LeRobot itself returns a random policy when the weights fail to load."""
         with needs_extra("pi0"):
             import torch

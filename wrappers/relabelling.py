@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.rollouts import Relabelled, Rollout, relabel, with_curve
 from verifier_rl.wrappers.notes import Episode, Judge
 
-T = TypeVar("T")
 Results = list[Relabelled | VerifierError]
 
 _log = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ _GRID = np.linspace(0, 1, 32)
 
 
 @dataclass
-class _Job(Generic[T]):
+class _Job[T]:
     payload: T
     rollout: Rollout
     judge: Judge | None
@@ -43,7 +42,7 @@ class _Scored:
     """On `_GRID`, from the episode's start to its end."""
 
 
-class RelabelQueue(Generic[T]):
+class RelabelQueue[T]:
     """Episodes go in with a payload, and come out with their rewards.
 
     An episode that fails three tries gets the mean curve of recent episodes with its outcome, so that a failure is

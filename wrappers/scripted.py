@@ -16,7 +16,7 @@ from verifier_rl.wrappers.film import Film
 from verifier_rl.wrappers.libero import LiberoEnv
 
 Fault = Literal["miss", "drop", "wrong"]
-Script = Generator[Floats, Observation, None]
+Script = Generator[Floats, Observation]
 
 _DRIFT_STEPS = 5
 
