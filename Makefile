@@ -1,45 +1,55 @@
-PYTHON ?= python3
-PYTHON312 ?= python3.12
-BIN := .venv/bin
-LLAMA := .venv/llama
+# The version in .python-version if it is installed, or else the default one. Asked from /, where pyenv pins none.
+PYTHON ?= $(shell ask='import sys; print(sys.executable)'; \
+	python$$(cat .python-version) -c "$$ask" 2>/dev/null || (cd / && python3 -c "$$ask"))
+VENV ?= .venv
+BIN := $(VENV)/bin
+LLAMA := $(VENV)/llama
+# LeRobot's data extra has no build for Python 3.15.
+HAS_LEROBOT_DATA = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info < (3, 15)))')
 
 .PHONY: demo test lint test-servers test-pi0 test-packaging renderer
 
-demo: .venv/ready renderer
+demo: $(VENV)/ready renderer
 	$(BIN)/verifier-rl demo
 
-test: .venv/ready renderer
+test: $(VENV)/ready renderer
 	$(BIN)/pytest
 
-lint: .venv/ready
+lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict -p verifier_rl
 	$(BIN)/lint-imports
 
 test-servers: $(LLAMA)/ready
-	VERIFIER_RL_LLAMACPP=$(LLAMA) $(BIN)/pytest -m llamacpp tests/test_llamacpp.py
+	VERIFIER_RL_LLAMACPP=$(LLAMA) $(BIN)/pytest -m llamacpp
 
-test-pi0: .venv/pi0/ready renderer
-	.venv/pi0/bin/pytest -m pi0 tests/test_pi0.py
+test-pi0: $(VENV)/pi0/ready renderer
+	$(VENV)/pi0/bin/pytest -m "pi0 $(if $(HAS_LEROBOT_DATA),,and not lerobot_data)" tests/test_pi0.py
 
-test-packaging: .venv/ready
+test-packaging: $(VENV)/ready renderer
 	$(BIN)/pytest -m packaging tests/test_package.py
 
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --editable ".[dev]"
+# hf-libero's cap on MuJoCo rules out every build for this Python. The libero extra brings what it imports.
+LIBERO := --no-deps hf-libero==0.1.6
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(VENV)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --editable ".[dev]"
+	$(BIN)/uv pip install --python $(BIN)/python $(LIBERO)
 	touch $@
 
-.venv/pi0/ready: pyproject.toml
-	$(PYTHON312) -m venv .venv/pi0
-	.venv/pi0/bin/pip install --quiet --upgrade pip
-	.venv/pi0/bin/pip install --editable ".[local,pi0]" "lerobot[dataset]" hypothesis pytest
+# LeRobot needs older releases of torch and transformers, so it gets an environment of its own.
+$(VENV)/pi0/ready: $(VENV)/ready
+	$(BIN)/uv venv --clear --python $(BIN)/python $(VENV)/pi0
+	$(BIN)/uv pip install --python $(VENV)/pi0/bin/python --editable ".[local,pi0]" hypothesis pytest \
+		$(if $(HAS_LEROBOT_DATA),"lerobot[dataset]")
+	$(BIN)/uv pip install --python $(VENV)/pi0/bin/python $(LIBERO)
 	touch $@
 
-$(LLAMA)/ready: .venv/ready tests/prepare_llamacpp.sh
-	bash tests/prepare_llamacpp.sh $(LLAMA)
+$(LLAMA)/ready: $(VENV)/ready tests/prepare_llamacpp.sh
+	bash tests/prepare_llamacpp.sh $(LLAMA) $(BIN)/python
 	touch $@
 
 # MuJoCo needs OpenGL. Where it is missing, root installs it, and anyone else is told the command on first use.

@@ -3,14 +3,13 @@
 import tomllib
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from verifier_rl.configs.checks import check_choice
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.configs.robot import RobotRun
 
 Run = RobotRun | GrpoRun
-T = TypeVar("T")
 
 PRESETS = {path.stem.removeprefix("preset-"): path for path in sorted(Path(__file__).parent.glob("preset-*.toml"))}
 _KINDS: dict[str, Run] = {"robot": RobotRun(), "grpo": GrpoRun()}
@@ -64,7 +63,7 @@ def arm_of(run: Run, arm: str, seed: int) -> Run:
     return override(run, arms[arm] | {"seed": seed})
 
 
-def override(config: T, values: dict[str, Any]) -> T:
+def override[T](config: T, values: dict[str, Any]) -> T:
     """A copy with other values. A table changes only the fields that it names."""
     current: Any = config
     types = {field.name: field.type for field in fields(current)}

@@ -25,7 +25,7 @@ class Rubric:
     def __hash__(self) -> int:
         return hash((self.guidance, *self.criteria.items()))
 
-    def select(self, criteria: int | Sequence[str] | None) -> "Rubric":
+    def select(self, criteria: int | Sequence[str] | None) -> Rubric:
         """Keep the first few criteria, or the named ones. A string of several words is a question of its own."""
         if criteria is None:
             return self

@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import tyro
 from tyro.conf import Positional
@@ -14,8 +14,7 @@ from verifier_rl.configs.presets import Run
 from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.configs.verifier import VerifierConfig
 
-T = TypeVar("T")
-Flat = Annotated[T, tyro.conf.arg(name="")]
+type Flat[T] = Annotated[T, tyro.conf.arg(name="")]
 
 
 def demo(out: Path = Path("runs/demo"), steps: int = 10_000) -> None:

@@ -69,7 +69,7 @@ def compare(
         for seed in dict.fromkeys(seeds)
         for arm in dict.fromkeys(arms)
     ]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     workers = (1 if shutil.which("nvidia-smi") else cores) if workers is None else workers
     check_int("workers", workers, 1)
     _extend_plan(out, config, arms, seeds)

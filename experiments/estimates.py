@@ -3,14 +3,12 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 import numpy as np
 from scipy.stats import bootstrap
 
 from verifier_rl.rewards import statistics
-
-T = TypeVar("T")
 
 
 class Estimate(TypedDict):
@@ -19,7 +17,7 @@ class Estimate(TypedDict):
     n: int
 
 
-def estimate(units: Sequence[T], statistic: Callable[[Any], float | None] = statistics.mean) -> Estimate:
+def estimate[T](units: Sequence[T], statistic: Callable[[Any], float | None] = statistics.mean) -> Estimate:
     """The statistic, with a percentile interval from resampling whole units: rollouts, problems or seeds."""
     value = statistic(list(units)) if len(units) else None
     if value is None or len(units) < 2:
@@ -65,7 +63,7 @@ class Findings:
     figures: list[tuple[Any, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def keep_readable(self, items: Sequence[T], results: Sequence[Any], kind: str = "scores") -> list[tuple[T, Any]]:
+    def keep_readable[T](self, items: Sequence[T], results: Sequence[Any], kind: str = "scores") -> list[tuple[T, Any]]:
         """The items that got a result. The others are counted, and more than one in twenty fails the audit."""
         errors = [result for result in results if isinstance(result, Exception)]
         share = estimate([float(not isinstance(result, Exception)) for result in results])

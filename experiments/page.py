@@ -83,4 +83,4 @@ def text_table(rows: Sequence[Sequence[Any]]) -> str:
     """For a terminal."""
     cells = [[show(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)

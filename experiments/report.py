@@ -45,6 +45,7 @@ def write_report(folder: str | os.PathLike[str]) -> dict[str, Any]:
         for arm, runs in finished.items()
     }
     summary = {"format_version": FORMAT_VERSION, "baseline": BASELINE, "targets": targets, "arms": arms}
+    summary["mujoco"] = _mujoco_versions(finished) if "env" in plan["config"] else []
     write_json(out / "summary.json", summary)
     figure = _learning_curves(curves, "env steps" if "env" in plan["config"] else "training steps")
     for suffix in ("png", "svg"):
@@ -95,6 +96,11 @@ def _read_arm(out: Path, arm: str, seeds: list[int]) -> tuple[Records, dict[str,
         else:
             missing[str(seed)] = failure.read_text(encoding="utf-8") if failure.exists() else "It has not finished."
     return finished, missing
+
+
+def _mujoco_versions(finished: dict[str, Records]) -> list[str]:
+    stretches = [stretch for runs in finished.values() for run in runs.values() for stretch in records.stretches(run)]
+    return sorted({stretch["versions"]["mujoco"] for stretch in stretches if "mujoco" in stretch["versions"]})
 
 
 def _curves(runs: Records) -> Curves:
@@ -180,6 +186,8 @@ def _page(out: Path, summary: dict[str, Any], finished: dict[str, Records], curv
         "The ratio is the steps that sparse needs over the steps that an arm needs, averaged over the targets that "
         "both reach. Brackets hold 95% intervals from resampling seeds. Bands are one standard error."
     )
+    if len(summary["mujoco"]) > 1:
+        page.text(f"These runs trained on MuJoCo {' and '.join(summary['mujoco'])}, whose contacts differ.")
     page.figure(curves, "Learning curves")
     for name, arm in arms.items():
         for seed, cause in arm["failed_seeds"].items():

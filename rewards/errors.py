@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
-T = TypeVar("T")
+_INSTALLED_APART = {"libero": "pip install --no-deps hf-libero==0.1.6"}
+"""No extra can bring hf-libero: its cap on MuJoCo rules out every build for this Python."""
 
 
 class VerifierError(RuntimeError):
@@ -15,7 +15,7 @@ class FatalVerifierError(VerifierError):
     """Trying again cannot help: a wrong key or model, an API without logprobs, or the spending cap."""
 
 
-def known(result: T | VerifierError) -> T:
+def known[T](result: T | VerifierError) -> T:
     """The result, or its error raised."""
     if isinstance(result, VerifierError):
         raise result
@@ -28,7 +28,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f'{error.name} is not installed. Run: pip install "verifier-rl[{extra}]"',
-            name=error.name,
-        ) from error
+        command = _INSTALLED_APART.get(error.name or "", f'pip install "verifier-rl[{extra}]"')
+        raise ModuleNotFoundError(f"{error.name} is not installed. Run: {command}", name=error.name) from error

@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-Frame: TypeAlias = NDArray[np.uint8]
-Floats: TypeAlias = NDArray[np.float64]
+type Frame = NDArray[np.uint8]
+type Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Image:
         return PIL.Image.frombytes("RGB", (self.width, self.height), self.data)
 
 
-Part: TypeAlias = str | Image
-Content: TypeAlias = tuple[Part, ...]
-Evidence: TypeAlias = str | Frame | PIL.Image.Image | Sequence[str | Frame | PIL.Image.Image]
+type Part = str | Image
+type Content = tuple[Part, ...]
+type Evidence = str | Frame | PIL.Image.Image | Sequence[str | Frame | PIL.Image.Image]
 
 
 def as_content(value: Any, name: str, image_size: int) -> Content:

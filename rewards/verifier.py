@@ -73,7 +73,7 @@ class Verifier:
         self.backend = _LOADED[self._key] = model
 
     @classmethod
-    def from_config(cls, config: VerifierConfig, backend: Backend | None = None) -> "Verifier":
+    def from_config(cls, config: VerifierConfig, backend: Backend | None = None) -> Verifier:
         """With `backend`, such as another verifier's, nothing is loaded."""
         settings = asdict(config)
         model = settings.pop("model")
@@ -81,7 +81,7 @@ class Verifier:
             raise ValueError("The verifier's settings name no model")
         return cls(backend or model, **settings)
 
-    def with_settings(self, **settings: Any) -> "Verifier":
+    def with_settings(self, **settings: Any) -> Verifier:
         """The same loaded model, read with other settings such as `granularity` or `analysis`."""
         if fixed := sorted(settings.keys() & _LOADING_SETTINGS):
             raise ValueError(f"{', '.join(fixed)} cannot change once the model is loaded. Make a new Verifier.")
@@ -101,7 +101,7 @@ class Verifier:
     def usage(self) -> Usage:
         return self.backend.usage
 
-    def estimate(self, job: Callable[["Verifier"], object]) -> Usage:
+    def estimate(self, job: Callable[[Verifier], object]) -> Usage:
         """What `job(verifier)` would cost on a server with an empty cache. No model is asked."""
         counter = CountingBackend(self.config)
         job(self.with_settings(model=counter))
@@ -123,7 +123,7 @@ class Verifier:
         """For each step, the score of the attempt up to and including it. No value sees a later step."""
         return known(self.progress_many([(task, steps)])[0])
 
-    def tracker(self, task: Evidence) -> "Tracker":
+    def tracker(self, task: Evidence) -> Tracker:
         """The values of `progress`, one step at a time."""
         return Tracker(self._scorer, self._content(task, "task"))
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Install llama.cpp into the given folder, and convert the two test models for it.
+# Install llama.cpp into the given folder, and convert the two test models for it with the given Python.
 set -euo pipefail
 folder=$(realpath -m "$1")
-python=$(realpath -s .venv/bin/python)
+python=$(realpath -s "$2")
 
 micromamba create -y -q -p "$folder/env" -c conda-forge 'llama.cpp=9222=cpu*'
 # That build ships no converter. Older ones than this silently drop rope_theta.

@@ -109,7 +109,7 @@ def test_a_policy_with_cameras_gives_the_agent_a_small_view_that_it_trains_on(tm
     assert model.replay_buffer.sample(1).next_observations["pixels"].shape == (1, 3, 64, 64)
     model.save(tmp_path / "model")
     loaded = DsrlSAC.load(tmp_path / "model")
-    assert all(map(torch.equal, model.policy.parameters(), loaded.policy.parameters()))
+    assert all(map(torch.equal, model.policy.parameters(), loaded.policy.parameters(), strict=True))
 
 
 def test_augmentation_shifts_each_image_by_at_most_four_pixels():
@@ -172,7 +172,7 @@ def test_an_empty_buffer_changes_nothing_even_after_training_began(normalise):
     weights = [*model.policy.parameters(), model.log_ent_coef]
     before = [weight.clone() for weight in weights]
     model.train(2)
-    assert all(map(torch.equal, before, weights))
+    assert all(map(torch.equal, before, weights, strict=True))
 
 
 @pytest.mark.parametrize("flag", ["is_success", "success"])

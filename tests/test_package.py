@@ -99,6 +99,8 @@ USES = {
     "local": f"from verifier_rl import Verifier; Verifier('{VISION_MODEL}').score('task', 'answer')",
     "sac": "from verifier_rl import RelabelingReplayBuffer; import verifier_rl.trainers.robot_run",
     "fetch": COMMAND(f"train fetch {ROBOT}"),
+    "mujoco": "import mujoco",
+    "metaworld": "import gymnasium, metaworld; gymnasium.make('Meta-World/MT1', env_name='reach-v3').reset()",
     "libero": COMMAND(f"train libero-ketchup-small {ROBOT} --episode-steps 20"),
     "grpo": COMMAND("train sums --preference oracle --sums.updates 20 --steps 1 --eval-limit 2 --new-tokens 4"),
     "openai": "import verifier_rl.rewards.backends.openai_api",
@@ -116,7 +118,11 @@ def test_every_extra_is_tried_alone():
 @pytest.mark.packaging
 @pytest.mark.parametrize("extra", USES)
 def test_an_extra_works_alone(tmp_path, sources, extra, request):
+    install(tmp_path, extra, sources["wheel"])
     if extra == "libero":
         request.getfixturevalue("libero_assets")
-    install(tmp_path, extra, sources["wheel"])
+        command = shell(tmp_path, "python", "-c", USES[extra]).stderr.strip().rpartition("Run: ")[2]
+        assert command == "pip install --no-deps hf-libero==0.1.6"
+        assert command in (ROOT / "README.md").read_text()
+        succeed(tmp_path, sys.executable, "-m", "uv", *shlex.split(command), "--python", "env")
     succeed(tmp_path, "python", "-c", USES[extra])

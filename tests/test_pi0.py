@@ -137,6 +137,7 @@ def test_the_papers_comparison_runs_shrunk(checkpoint, libero_assets, tmp_path, 
     assert '"scored": 2' in (tmp_path / "run/verifier/seed-0/run.json").read_text()
 
 
+@pytest.mark.lerobot_data
 @pytest.mark.parametrize("kind", ["video", "image"])
 def test_a_data_set_that_lerobot_wrote_is_read(tmp_path, kind):
     from lerobot.datasets import LeRobotDataset

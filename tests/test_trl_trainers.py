@@ -109,7 +109,7 @@ def test_the_default_judge_is_the_frozen_starting_checkpoint(tmp_path, source):
     )
     before = [weight.clone() for weight in trainer.model.parameters()]
     trainer.train()
-    assert not all(map(torch.equal, before, trainer.model.parameters()))
+    assert not all(map(torch.equal, before, trainer.model.parameters(), strict=True))
     judge = verifier_reward.judge_of(trainer)
     assert judge.score("t", "c") == pytest.approx(Verifier(folder, rubric="math").score("t", "c"), abs=1e-5)
     shared = judge.backend.model.lm_head.weight is trainer.model.lm_head.weight

@@ -26,7 +26,7 @@ class DsrlSAC(SAC):
     normalise: bool
 
     @classmethod
-    def build(cls, env: Any, config: SacConfig, gamma: float, **settings: Any) -> "DsrlSAC":
+    def build(cls, env: Any, config: SacConfig, gamma: float, **settings: Any) -> DsrlSAC:
         """`gamma` is the discount per chunk. `settings` go to SAC, such as `replay_buffer_class` and `seed`."""
         model = cls(
             DsrlPolicy,

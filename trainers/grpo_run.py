@@ -60,12 +60,13 @@ def train_grpo(
             save()
 
     trainer.add_callback(Recorder())
-    save(fit_steps=fit_steps)
     # The trainer's state is written last, so a checkpoint that has it is whole.
-    whole = [path.parent for path in out.glob("checkpoint-*/trainer_state.json")]
-    latest = max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
-    trainer.args.eval_on_start = latest is None
-    trainer.train(resume_from_checkpoint=latest and str(latest))
+    states = out.glob("checkpoint-*/trainer_state.json")
+    start = max((int(state.parent.name.removeprefix("checkpoint-")) for state in states), default=0)
+    record.begin_stretch(start)
+    save(fit_steps=fit_steps)
+    trainer.args.eval_on_start = start == 0
+    trainer.train(resume_from_checkpoint=str(out / f"checkpoint-{start}") if start else None)
     trainer.save_model(str(out / "model"))
     save(complete=True, sample_completions=_samples(trainer))
     return record.data
@@ -79,7 +80,7 @@ def _arguments(config: GrpoRun, out: Path, test_size: int) -> Any:
         raise ValueError(f"groups × group_size must divide among the {processes} processes")
     micro_batch = _divisor(per_process, config.micro_batch)
     interval = max(1, config.steps // config.evaluations)
-    return trl.GRPOConfig(
+    arguments = trl.GRPOConfig(
         str(out),
         max_steps=config.steps,
         num_generations=config.group_size,
@@ -105,9 +106,11 @@ def _arguments(config: GrpoRun, out: Path, test_size: int) -> Any:
         seed=config.seed,
         use_cpu=not gpu,
         bf16=gpu,
-        gradient_checkpointing=gpu,
         model_init_kwargs={"dtype": "bfloat16" if gpu and config.lora_rank else "float32"},
     )
+    # The keyword is the first of these in transformers 5.22, which LeRobot needs, and deprecated after it.
+    arguments.gradient_checkpointing = arguments.activation_checkpointing = gpu
+    return arguments
 
 
 def _divisor(number: int, limit: int) -> int:

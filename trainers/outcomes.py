@@ -40,11 +40,13 @@ def read_rows(
     _column(keywords, "prompts", count)
     chat_thinks = not all(isinstance(prompt, str) for prompt in prompts) and host.chat_opens_thinking()
     opened = [prompt.rstrip().endswith("<think>") if isinstance(prompt, str) else chat_thinks for prompt in prompts]
-    shown, finals = zip(*map(read_completion, completions, opened), strict=True)
+    shown, finals = zip(*map(read_completion, completions, opened, strict=True), strict=True)
     ids = keywords.get("completion_ids") or [None] * count
-    tasks = list(map(read_prompt, prompts, keywords.get("images") or keywords.get("image") or [None] * count))
+    tasks = list(
+        map(read_prompt, prompts, keywords.get("images") or keywords.get("image") or [None] * count, strict=True)
+    )
     if config.reference is not None:
-        tasks = list(map(_with_reference, tasks, _column(keywords, config.reference, count)))
+        tasks = list(map(_with_reference, tasks, _column(keywords, config.reference, count), strict=True))
 
     name = config.gold or next((key for column in GOLD_COLUMNS for key in keywords if key.lower() == column), None)
     golds = _column(keywords, name, count) if name else [None] * count
@@ -101,4 +103,4 @@ def _ask_user(
     """It is either a TRL reward function, or like `check_answer`."""
     if "completions" in inspect.signature(correctness).parameters:
         return list(correctness(**keywords))
-    return list(map(correctness, finals, golds))
+    return list(map(correctness, finals, golds, strict=True))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ FORMAT_VERSION = 1
 RECORD = "run.json"
 SAMPLE = "sample.npz"
 """A rollout of the final policy. Its curve is in the record."""
-_PACKAGES = {"verifier-rl", "torch", "transformers", "trl", "stable-baselines3", "gymnasium", "mujoco", "hf-libero"}
+_PACKAGES = ("gymnasium", "hf-libero", "mujoco", "stable-baselines3", "torch", "transformers", "trl", "verifier-rl")
 
 
 class RunRecord:
@@ -29,7 +30,7 @@ class RunRecord:
         self.data: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "config": settings,
-            "versions": {"python": platform.python_version(), **dict(_versions())},
+            "versions": _versions(),
             "verifier": None,
             "complete": False,
             "seconds": 0.0,
@@ -39,7 +40,15 @@ class RunRecord:
         if self.path.exists():
             self.data = read_json(self.path, FORMAT_VERSION)
             refuse_other_settings(folder, self.data["config"], settings)
+        self.data["stretches"] = stretches(self.data)
         self._began, self._usage_before = time.monotonic() - self.data["seconds"], self.data["usage"]
+
+    def begin_stretch(self, step: int) -> None:
+        """Note which packages train from this step on. A stretch that left no checkpoint is forgotten."""
+        kept = [stretch for stretch in self.data["stretches"] if stretch["from_step"] < step]
+        if not kept or kept[-1]["versions"] != _versions():
+            kept.append({"from_step": step, "versions": _versions()})
+        self.data |= {"stretches": kept, "versions": kept[0]["versions"]}
 
     def save(self, verifier: Any = None, **changes: Any) -> None:
         self.data |= {"seconds": time.monotonic() - self._began, **changes}
@@ -50,6 +59,11 @@ class RunRecord:
         elif verifier is not None:
             self.data["verifier"] = {"model": type(verifier).__name__}
         write_json(self.path, self.data)
+
+
+def stretches(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """The package versions that a run trained on, each `from_step`. Release 0.1.0 noted only those at the start."""
+    return list(record.get("stretches") or [{"from_step": 0, "versions": record["versions"]}])
 
 
 def plain(config: Run) -> dict[str, Any]:
@@ -71,7 +85,6 @@ def _differences(stored: dict[str, Any], wanted: dict[str, Any], prefix: str = "
             yield f"{prefix}{name} was {old!r}, not {new!r}"
 
 
-def _versions() -> Iterator[tuple[str, str]]:
-    for name in sorted(_PACKAGES):
-        if found := next(iter(metadata.distributions(name=name)), None):
-            yield name, found.version
+def _versions() -> dict[str, str]:
+    installed = {name: found.version for name in _PACKAGES for found in islice(metadata.distributions(name=name), 1)}
+    return {"python": platform.python_version(), **installed}

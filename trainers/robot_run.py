@@ -36,6 +36,7 @@ def train_robot(
         training = stack.enter_context(closing(rig.envs(config.envs, out / "rollouts" if config.record else None)))
         testing = stack.enter_context(closing(rig.envs(1, filmed=False)))
         model, curve = open_learner(config, rig, VecMonitor(training), out)
+        record.begin_stretch(model.num_timesteps * rig.chunk)
         model.set_logger(stack.enter_context(closing(_logger(config, out, model.num_timesteps, stack))))
         bar = tqdm(total=config.steps, initial=model.num_timesteps * rig.chunk, unit="step", desc="Training")
         supervisor = Supervisor(stack.enter_context(bar), rig.chunk)
@@ -46,7 +47,7 @@ def train_robot(
                     model.learn(remaining, [supervisor, LogVerifierHealth()], reset_num_timesteps=False)
                 if rig.verifier is not None and step == config.steps:
                     model.replay_buffer.flush()
-            except (KeyboardInterrupt, VerifierError):
+            except KeyboardInterrupt, VerifierError:
                 save_checkpoint(model, curve, out)
                 record.save(rig.verifier)
                 raise

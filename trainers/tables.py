@@ -48,7 +48,7 @@ class Record(dict[str, Any]):
             try:
                 value = parse(self[name].strip())
                 break
-            except (ValueError, SyntaxError):
+            except ValueError, SyntaxError:
                 continue
         if not isinstance(value, list):
             raise self.error(f"{name} must be a list, not {value!r:.60}")

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.preference import undo_scaling
-
-T = TypeVar("T")
 
 _TRL_EPSILON = 1e-4
 
@@ -46,7 +44,7 @@ class Host:
             )
         return size
 
-    def on_every_rank(self, job: Callable[[], T]) -> list[T]:
+    def on_every_rank[T](self, job: Callable[[], T]) -> list[T]:
         """Each rank's result, in order. If the job raises on one rank, it raises on all, and none is left waiting."""
         if self.ranks == 1:
             return [job()]

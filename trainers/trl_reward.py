@@ -56,7 +56,7 @@ class VerifierReward:
         self._judges: weakref.WeakKeyDictionary[Any, RankingVerifier] = weakref.WeakKeyDictionary()
         self._failed_batches, self._has_worked = 0, False
 
-    def parts(self) -> list["VerifierReward"]:
+    def parts(self) -> list[VerifierReward]:
         """Correctness, format and preference as three reward functions, whose sum is this one."""
         parts = [copy.copy(self) for _ in PARTS]
         for part, name in zip(parts, PARTS, strict=True):
@@ -142,7 +142,7 @@ class VerifierReward:
         metrics: dict[str, float | None] = {}
         if "correctness" in self._parts:
             metrics["correctness"] = statistics.mean(correct[~np.isnan(correct)])
-            metrics["unknown_groups"] = np.isnan(correct).all(axis=1).sum()
+            metrics["unknown_groups"] = int(np.isnan(correct).all(axis=1).sum())
         if "format" in self._parts:
             metrics["format"] = statistics.mean([row.well_formed for group in groups for row in group])
         if "preference" not in self._parts or not self.config.weight:

@@ -20,7 +20,7 @@ _Block = tuple[Tensor | slice, Tensor | slice, Tensor]
 """Rows of queries, their keys, and the mask between them."""
 
 _NAME = "verifier_rl_tree"
-_current: ContextVar["Pass"] = ContextVar("pass")
+_current: ContextVar[Pass] = ContextVar("pass")
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Usage:
         """The mean probability on the letters."""
         return self.mass / self.reads if self.reads else None
 
-    def since(self, earlier: "Usage") -> "Usage":
+    def since(self, earlier: Usage) -> Usage:
         return Usage(**{name: value - getattr(earlier, name) for name, value in vars(self).items()})
 
 

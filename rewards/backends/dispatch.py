@@ -4,12 +4,9 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from typing import TypeVar
 
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.prompts import Query
-
-T = TypeVar("T")
 
 _OUTAGE = 3
 
@@ -41,7 +38,7 @@ def leaders(queries: Sequence[Query], per_slot_cache: bool) -> tuple[list[int], 
     return order, after
 
 
-def dispatch(
+def dispatch[T](
     queries: Sequence[Query], send: Callable[[int], T], pool: Executor, width: int, per_slot_cache: bool
 ) -> list[T | VerifierError]:
     """`send` each query's index. After a fatal error, or three unavailable in a row, nothing more is sent."""

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,13 +18,11 @@ from verifier_rl.rewards.backends.vision import Vision
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.evidence import Image
 
-T = TypeVar("T")
-
 _KEEP_ALL = -1
 _SMALLEST_BUDGET = 64
 
 
-def shrinking(runner: Any, job: Callable[[], T]) -> T:
+def shrinking[T](runner: Any, job: Callable[[], T]) -> T:
     """When device memory runs out, halve the runner's `budget` and call the job again, to finish what is left."""
     while True:
         try:

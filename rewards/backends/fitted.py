@@ -119,7 +119,7 @@ class FittedBackend:
         self._lock = threading.Lock()
 
     @classmethod
-    def load(cls, folder: Path, config: VerifierConfig) -> "FittedBackend":
+    def load(cls, folder: Path, config: VerifierConfig) -> FittedBackend:
         try:
             stored = read_json(folder / MANIFEST, FORMAT_VERSION)
             manifest = Manifest(**{entry.name: stored[entry.name] for entry in fields(Manifest)})

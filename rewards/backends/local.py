@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +21,6 @@ from verifier_rl.rewards.backends.vision import vision_of
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.prompts import Query
-
-T = TypeVar("T")
 
 _HELD_PASSES = 8
 """While analyses are written, the keys and values of this many budgets of tokens are held."""
@@ -114,7 +112,7 @@ class LocalBackend:
     def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
         return [not self._overflow(self._prompt(query) + self.tokens.replies(query)[0], reserve) for query in queries]
 
-    def guarded(self, job: Callable[[], T]) -> T:
+    def guarded[T](self, job: Callable[[], T]) -> T:
         """Run a job on the model, one thread at a time."""
         with self._lock, self._frozen(), torch.no_grad():
             return shrinking(self.engine, job)

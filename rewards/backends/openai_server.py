@@ -44,7 +44,7 @@ def list_models(client: openai.OpenAI) -> list[dict[str, Any]]:
     """A wrong URL or key fails here, within seconds. An API with no model list gives an empty one."""
     try:
         listed = client.with_options(max_retries=1, timeout=4).get("/models", cast_to=object)
-    except (openai.InternalServerError, openai.RateLimitError):  # It is there, but busy or still loading.
+    except openai.InternalServerError, openai.RateLimitError:  # It is there, but busy or still loading.
         listed = client.get("/models", cast_to=object)
     except openai.NotFoundError:
         return []

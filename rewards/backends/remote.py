@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
@@ -18,8 +18,6 @@ from verifier_rl.rewards.backends.dispatch import Unavailable, dispatch
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.evidence import Content, Floats, Image
 from verifier_rl.rewards.prompts import Query, escape
-
-T = TypeVar("T")
 
 MAX_IMAGES = 128
 _TAG_TOKENS = 48
@@ -87,7 +85,7 @@ class RemoteBackend(ABC):
     @abstractmethod
     def _write(self, query: Query, sampling: Sampling, seed: int) -> str: ...
 
-    def _send(
+    def _send[T](
         self, queries: Sequence[Query], keys: Sequence[Hashable], ask: Callable[[Query, int], T]
     ) -> list[T | VerifierError]:
         """The good results of a batch with failures are kept, so that repeating the call sends only the rest."""
@@ -118,7 +116,7 @@ class RemoteBackend(ABC):
             self._salvaged = {}
         return results
 
-    def _try(self, ask: Callable[[Query, int], T], query: Query, index: int) -> T:
+    def _try[T](self, ask: Callable[[Query, int], T], query: Query, index: int) -> T:
         """The SDK retries failed requests. A reply that arrives null, cut short or malformed is retried here."""
         query = replace(
             query, task=_as_text(query.task), items=tuple(map(_as_text, query.items)), analysis=_defuse(query.reply())
@@ -132,7 +130,7 @@ class RemoteBackend(ABC):
                 error = self.failure(None, f"unusable reply: {cause!r}")
         raise error
 
-    def _charged(
+    def _charged[T](
         self, query: Query, longest: int, request: Callable[[], tuple[T, tuple[int | None, int | None, int | None]]]
     ) -> T:
         """Send a request within the cap, and count the prompt, cached and generated tokens that it reports."""

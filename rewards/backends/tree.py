@@ -37,7 +37,7 @@ class Node:
     """
 
     piece: Piece
-    parent: "Node | None"
+    parent: Node | None
     first: int = 0
     last: int = EVERY_LEAF
     depth: int = field(init=False)

@@ -82,7 +82,9 @@ for name, keyed, n_steps in [("sac", False, 3), ("dsrl", True, 1)]:
         "replay_buffer_kwargs": {"repeatable": True, "n_steps": n_steps, "gamma": 0.9},
     }
     if keyed:
-        model = DsrlSAC.build(env, SacConfig(updates=1, warmup=8, batch_size=4, critics=2, hidden=(8,)), 0.9, **settings)
+        model = DsrlSAC.build(
+            env, SacConfig(updates=1, warmup=8, batch_size=4, critics=2, hidden=(8,)), 0.9, **settings
+        )
     else:
         model = SAC("MlpPolicy", env, gamma=0.9, learning_starts=8, policy_kwargs={"net_arch": [8]}, **settings)
     with suppress(VerifierError):
