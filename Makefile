@@ -25,7 +25,7 @@ test-servers: $(LLAMA)/ready
 	VERIFIER_RL_LLAMACPP=$(LLAMA) $(BIN)/pytest -m llamacpp
 
 test-pi0: $(VENV)/pi0/ready renderer
-	$(VENV)/pi0/bin/pytest -m "pi0 $(if $(HAS_LEROBOT_DATA),,and not lerobot_data)" tests/test_pi0.py
+	$(VENV)/pi0/bin/pytest -m "pi0 $(if $(HAS_LEROBOT_DATA),,and not lerobot_data)" tests/wrappers/test_pi0.py
 
 test-packaging: $(VENV)/ready renderer
 	$(BIN)/pytest -m packaging tests/test_package.py
@@ -48,8 +48,8 @@ $(VENV)/pi0/ready: $(VENV)/ready
 	$(BIN)/uv pip install --python $(VENV)/pi0/bin/python $(LIBERO)
 	touch $@
 
-$(LLAMA)/ready: $(VENV)/ready tests/prepare_llamacpp.sh
-	bash tests/prepare_llamacpp.sh $(LLAMA) $(BIN)/python
+$(LLAMA)/ready: $(VENV)/ready tests/support/prepare_llamacpp.sh
+	bash tests/support/prepare_llamacpp.sh $(LLAMA) $(BIN)/python
 	touch $@
 
 # MuJoCo needs OpenGL. Where it is missing, root installs it, and anyone else is told the command on first use.

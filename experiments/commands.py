@@ -49,7 +49,7 @@ def compare(
 
 def report(folder: Positional[Path]) -> None:
     """Write a comparison's report again, from its run records."""
-    from verifier_rl.experiments.report import write_report
+    from verifier_rl.experiments.compare.report import write_report
 
     _show(write_report(folder), folder)
 
@@ -91,7 +91,7 @@ def fit(
         camera: Which of a LeRobot data set's cameras to read.
     """
     from verifier_rl.experiments.audit import read_data
-    from verifier_rl.experiments.page import text_table
+    from verifier_rl.experiments.reporting.page import text_table
     from verifier_rl.rewards.errors import needs_extra
 
     frames = ShapingConfig.frames if teacher.model else FIT_FRAMES
@@ -106,7 +106,7 @@ def fit(
 
 def rank(file: Positional[str], verifier: Flat[VerifierConfig]) -> None:
     """Rank each problem's solutions in a JSONL, CSV or Parquet file, and print a line of JSON per problem."""
-    from verifier_rl.experiments.read_solutions import read_solutions
+    from verifier_rl.rewards.data.read_solutions import read_solutions
 
     problems = read_solutions(file, labelled=False)
     rankings = _open(verifier).rank_many([(p.task, [solution.text for solution in p.solutions]) for p in problems])
@@ -130,8 +130,8 @@ def progress(
     Args:
         picture: A PNG to draw the first rollout's frames over its curve in.
     """
-    from verifier_rl.experiments.page import filmstrip
-    from verifier_rl.experiments.read_rollouts import read_rollouts
+    from verifier_rl.experiments.reporting.page import filmstrip
+    from verifier_rl.rewards.data.read_rollouts import read_rollouts
 
     rollouts = list(read_rollouts(video, ShapingConfig(frames=frames).frames, task))
     curves = _open(verifier).progress_many([(rollout.task, rollout.frames) for rollout in rollouts])
@@ -149,13 +149,13 @@ def relabel(folder: Positional[Path], verifier: Flat[VerifierConfig], shaping: F
     """Print new rewards for recorded rollouts, as a line of JSON each. No simulator is needed."""
     from itertools import islice
 
-    from verifier_rl.experiments.read_rollouts import read_rollouts
-    from verifier_rl.rewards import rollouts
+    from verifier_rl.rewards.data.read_rollouts import read_rollouts
+    from verifier_rl.rewards.progress.relabel import relabel as relabel_rollouts
 
     def results() -> Any:
         stream, judge = read_rollouts(folder, shaping.frames), _open(verifier)
         while batch := list(islice(stream, 32)):
-            for rollout, x in zip(batch, rollouts.relabel(batch, judge, shaping), strict=True):
+            for rollout, x in zip(batch, relabel_rollouts(batch, judge, shaping), strict=True):
                 rewards = (
                     x
                     if isinstance(x, Exception)
@@ -192,8 +192,8 @@ def _print_lines(results: Any) -> None:
 
 
 def _show(summary: dict[str, Any], out: Path) -> None:
-    from verifier_rl.experiments.page import text_table
-    from verifier_rl.experiments.report import table
+    from verifier_rl.experiments.compare.report import table
+    from verifier_rl.experiments.reporting.page import text_table
 
     print(f"{text_table(table(summary))}\nReport: {out / 'report.html'}")
     failed = [(name, *item) for name, arm in summary["arms"].items() for item in arm["failed_seeds"].items()]

@@ -7,18 +7,18 @@ from verifier_rl.configs.presets import load_preset
 from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.audit import audit_verifier, summary
 from verifier_rl.experiments.compare import compare
-from verifier_rl.experiments.page import text_table
-from verifier_rl.experiments.report import run_folder, sample_figure, table
+from verifier_rl.experiments.compare.report import run_folder, sample_figure, table
+from verifier_rl.experiments.reporting.page import text_table
+from verifier_rl.experiments.runs import records
 from verifier_rl.rewards.errors import VerifierError, needs_extra
 from verifier_rl.rewards.storage import read_json
-from verifier_rl.trainers import records
 
 _AUDIT_SEEDS = 4_000_000
 
 
 def run_demo(out: Path, steps: int) -> None:
     with needs_extra("all"):
-        from verifier_rl.trainers.robot_parts import base_policy, build_verifier, env_maker
+        from verifier_rl.experiments.runs.robot.setup import base_policy, build_verifier, env_maker
         from verifier_rl.wrappers.scripted import scripted_rollouts
 
     preset = load_preset("fetch").run

@@ -15,7 +15,7 @@ class FatalVerifierError(VerifierError):
     """Trying again cannot help: a wrong key or model, an API without logprobs, or the spending cap."""
 
 
-def known[T](result: T | VerifierError) -> T:
+def unwrap[T](result: T | VerifierError) -> T:
     """The result, or its error raised."""
     if isinstance(result, VerifierError):
         raise result

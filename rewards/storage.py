@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from verifier_rl.rewards.evidence import digest
+from verifier_rl.rewards.scoring.evidence import digest
 
 
 @contextmanager

@@ -14,11 +14,11 @@ from verifier_rl.configs.rubrics import Rubric, load_rubric
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Backend, Memory, Usage
 from verifier_rl.rewards.backends.costs import CountingBackend
-from verifier_rl.rewards.backends.opening import open_backend
-from verifier_rl.rewards.errors import VerifierError, known
-from verifier_rl.rewards.evidence import Content, Evidence, Frame, as_content, as_contents
-from verifier_rl.rewards.ranking import Ranking, rank_groups
-from verifier_rl.rewards.scoring import Case, Scorer
+from verifier_rl.rewards.backends.factory import open_backend
+from verifier_rl.rewards.errors import VerifierError, unwrap
+from verifier_rl.rewards.scoring.evidence import Content, Evidence, Frame, as_content, as_contents
+from verifier_rl.rewards.scoring.ranking import Ranking, rank_groups
+from verifier_rl.rewards.scoring.scorer import Case, Scorer
 
 MAX_STEPS = 1024
 _LOADING_SETTINGS = {
@@ -109,19 +109,19 @@ class Verifier:
 
     def score(self, task: Evidence, candidate: Evidence) -> float:
         """How good one candidate is."""
-        return known(self.score_many([(task, candidate)])[0])
+        return unwrap(self.score_many([(task, candidate)])[0])
 
     def compare(self, task: Evidence, a: Evidence, b: Evidence) -> tuple[float, float]:
         """The scores of two candidates shown together, averaged over both slot orders."""
-        return known(self.compare_many([(task, a, b)])[0])
+        return unwrap(self.compare_many([(task, a, b)])[0])
 
     def rank(self, task: Evidence, candidates: Steps) -> Ranking:
         """Scores for a group of candidates, from a tournament of comparisons."""
-        return known(self.rank_many([(task, candidates)])[0])
+        return unwrap(self.rank_many([(task, candidates)])[0])
 
     def progress(self, task: Evidence, steps: Steps) -> list[float]:
         """For each step, the score of the attempt up to and including it. No value sees a later step."""
-        return known(self.progress_many([(task, steps)])[0])
+        return unwrap(self.progress_many([(task, steps)])[0])
 
     def tracker(self, task: Evidence) -> Tracker:
         """The values of `progress`, one step at a time."""
@@ -152,7 +152,7 @@ class Verifier:
         for _, steps in inputs:
             curve = list(islice(values, len(steps)))
             errors = [value for value in curve if isinstance(value, VerifierError)]
-            curves.append(errors[0] if errors else [known(value).item() for value in curve])
+            curves.append(errors[0] if errors else [unwrap(value).item() for value in curve])
         return curves
 
     @cached_property
@@ -186,7 +186,7 @@ class Tracker:
         """Add a step and score the attempt so far. If this raises, the step is not added."""
         steps = (*self._steps, as_content(step, "step", self._scorer.config.image_size))
         _check_length(steps)
-        value = known(self._scorer.score([Case("progress", self._task, steps)], memory=self._memory)[0])
+        value = unwrap(self._scorer.score([Case("progress", self._task, steps)], memory=self._memory)[0])
         self._steps = steps
         return float(value[0])
 

@@ -6,11 +6,11 @@ from hypothesis import settings
 
 from verifier_rl import Verifier
 
+from support.models import TEXT_MODEL, VISION_MODEL
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
-TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VISION_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SHARED = os.environ.get("VERIFIER_RL_TEST_DATA")
 if SHARED:
     os.environ.setdefault("VERIFIER_RL_LIBERO_ASSETS", str(Path(SHARED, "libero-assets").resolve()))

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
-import tiny
-from mock_server import MockServer
+
+from support import tiny
+from support.mock_server import MockServer
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {

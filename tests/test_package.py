@@ -8,9 +8,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from conftest import VISION_MODEL
 
 import verifier_rl
+
+from support.models import VISION_MODEL
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("configs", "experiments", "rewards", "trainers", "wrappers")
@@ -81,7 +82,7 @@ def test_the_base_install_works_and_a_missing_extra_names_a_command_that_install
         command = error.strip().rpartition("Run: ")[2]
         assert command == f'pip install "verifier-rl[{extra}]"'
     succeed(tmp_path, *shlex.split(command))
-    succeed(tmp_path, "python", "-c", "import verifier_rl.rewards.backends.openai_api")
+    succeed(tmp_path, "python", "-c", "import verifier_rl.rewards.backends.remote.openai_api")
 
 
 @pytest.mark.packaging
@@ -97,14 +98,14 @@ COMMAND = "from verifier_rl.experiments.cli import main; main('{}'.split())".for
 ROBOT = "--reward sparse --flow.demonstrations 1 --flow.updates 20 --steps 20 --evaluations 1 --evaluation-episodes 1"
 USES = {
     "local": f"from verifier_rl import Verifier; Verifier('{VISION_MODEL}').score('task', 'answer')",
-    "sac": "from verifier_rl import RelabelingReplayBuffer; import verifier_rl.trainers.robot_run",
+    "sac": "from verifier_rl import RelabelingReplayBuffer; import verifier_rl.experiments.runs.robot.train",
     "fetch": COMMAND(f"train fetch {ROBOT}"),
     "mujoco": "import mujoco",
     "metaworld": "import gymnasium, metaworld; gymnasium.make('Meta-World/MT1', env_name='reach-v3').reset()",
     "libero": COMMAND(f"train libero-ketchup-small {ROBOT} --episode-steps 20"),
     "grpo": COMMAND("train sums --preference oracle --sums.updates 20 --steps 1 --eval-limit 2 --new-tokens 4"),
-    "openai": "import verifier_rl.rewards.backends.openai_api",
-    "gemini": "import verifier_rl.rewards.backends.gemini",
+    "openai": "import verifier_rl.rewards.backends.remote.openai_api",
+    "gemini": "import verifier_rl.rewards.backends.remote.gemini",
     "slurm": "import verifier_rl.experiments.compare, submitit",
     "logging": "import tensorboard, wandb",
 }

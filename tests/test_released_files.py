@@ -7,8 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TEXT_MODEL
-from fakes import Brightness, Corridor
 from stable_baselines3 import SAC
 
 from verifier_rl import ProgressReward, Verifier
@@ -17,6 +15,9 @@ from verifier_rl.experiments.cli import main
 from verifier_rl.experiments.compare import compare
 from verifier_rl.trainers.dsrl_sac import DsrlSAC
 from verifier_rl.wrappers.flow import SmallFlowPolicy
+
+from support.fakes import Brightness, Corridor
+from support.models import TEXT_MODEL
 
 RELEASED = Path(__file__).parent / "released/0.1.0"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())

@@ -8,10 +8,10 @@ from gymnasium import spaces
 
 from verifier_rl.configs.checks import check_int, check_number
 from verifier_rl.rewards.errors import needs_extra
-from verifier_rl.rewards.evidence import Floats
+from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.storage import check_version
-from verifier_rl.wrappers.notes import KEY, Episode, Note
 from verifier_rl.wrappers.relabelling import RelabelQueue
+from verifier_rl.wrappers.step_info import KEY, Episode, StepInfo
 
 with needs_extra("sac"):
     from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
@@ -74,7 +74,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
         for env, info in enumerate(infos):
-            if not isinstance(note := info.get(KEY), Note):
+            if not isinstance(note := info.get(KEY), StepInfo):
                 raise ValueError("RelabelingReplayBuffer needs every env wrapped in ProgressReward(env, verifier)")
             if (earlier := self._open.get(env)) and (note.step <= earlier[-1].step or note.interrupted):
                 self._close(env, note.interrupted)

@@ -7,11 +7,16 @@ import gymnasium
 
 if TYPE_CHECKING:
     from verifier_rl.configs.rubrics import Rubric as Rubric
+    from verifier_rl.configs.verifier import VerifierConfig as VerifierConfig
+    from verifier_rl.experiments.audit import audit_verifier as audit_verifier
+    from verifier_rl.experiments.compare import compare as compare
     from verifier_rl.rewards.errors import VerifierError as VerifierError
+    from verifier_rl.rewards.rollouts import Rollout as Rollout
     from verifier_rl.rewards.verifier import Verifier as Verifier
     from verifier_rl.trainers.buffer import RelabelingReplayBuffer as RelabelingReplayBuffer
-    from verifier_rl.trainers.trl_reward import VerifierReward as VerifierReward
-    from verifier_rl.trainers.trl_reward import verifier_reward as verifier_reward
+    from verifier_rl.trainers.fit import fit_verifier as fit_verifier
+    from verifier_rl.trainers.grpo.reward import VerifierReward as VerifierReward
+    from verifier_rl.trainers.grpo.reward import verifier_reward as verifier_reward
     from verifier_rl.wrappers.dsrl import DSRL as DSRL
     from verifier_rl.wrappers.progress import ProgressReward as ProgressReward
 
@@ -20,16 +25,21 @@ _HOMES = {
     "DSRL": "wrappers.dsrl",
     "ProgressReward": "wrappers.progress",
     "RelabelingReplayBuffer": "trainers.buffer",
+    "Rollout": "rewards.rollouts",
     "Rubric": "configs.rubrics",
     "Verifier": "rewards.verifier",
+    "VerifierConfig": "configs.verifier",
     "VerifierError": "rewards.errors",
-    "VerifierReward": "trainers.trl_reward",
-    "verifier_reward": "trainers.trl_reward",
+    "VerifierReward": "trainers.grpo.reward",
+    "audit_verifier": "experiments.audit",
+    "compare": "experiments.compare",
+    "fit_verifier": "trainers.fit",
+    "verifier_reward": "trainers.grpo.reward",
 }
 __all__ = list(_HOMES)
 
-gymnasium.register("verifier_rl/Libero-v0", "verifier_rl.wrappers.libero:LiberoEnv", max_episode_steps=400)
-gymnasium.register("verifier_rl/Fetch-v0", "verifier_rl.wrappers.fetch:FetchEnv", max_episode_steps=60)
+gymnasium.register("verifier_rl/Libero-v0", "verifier_rl.wrappers.envs.libero:LiberoEnv", max_episode_steps=400)
+gymnasium.register("verifier_rl/Fetch-v0", "verifier_rl.wrappers.envs.fetch:FetchEnv", max_episode_steps=60)
 
 
 def __getattr__(name: str) -> Any:

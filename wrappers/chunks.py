@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from verifier_rl.configs.checks import check_int
-from verifier_rl.wrappers.camera import Observation
+from verifier_rl.wrappers.envs.base import Observation
 from verifier_rl.wrappers.progress import success_flag
 
 

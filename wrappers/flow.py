@@ -15,7 +15,7 @@ from tqdm import trange
 
 from verifier_rl.configs.robot import FlowConfig
 from verifier_rl.rewards.storage import check_version, replacing
-from verifier_rl.wrappers.camera import Observation
+from verifier_rl.wrappers.envs.base import Observation
 from verifier_rl.wrappers.scripted import demonstrate
 
 FORMAT_VERSION = 1

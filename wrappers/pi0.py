@@ -8,7 +8,7 @@ import PIL.Image
 
 from verifier_rl.configs.checks import check_int
 from verifier_rl.rewards.errors import needs_extra
-from verifier_rl.wrappers.camera import Observation
+from verifier_rl.wrappers.envs.base import Observation
 
 CAMERAS = ("agentview", "robot0_eye_in_hand")
 _OPENPI_PIXELS = 224

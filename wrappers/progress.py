@@ -9,9 +9,10 @@ import gymnasium as gym
 import numpy as np
 
 from verifier_rl.configs.shaping import Form, ShapingConfig
-from verifier_rl.rewards.rollouts import ProgressVerifier, Rollout
-from verifier_rl.wrappers.film import Film
-from verifier_rl.wrappers.notes import KEY, Episode, Judge, Note
+from verifier_rl.rewards.protocols import ProgressVerifier
+from verifier_rl.rewards.rollouts import Rollout
+from verifier_rl.wrappers.frame_recorder import FrameRecorder
+from verifier_rl.wrappers.step_info import KEY, Episode, RewardSpec, StepInfo
 
 
 class ProgressReward(gym.Wrapper[Any, Any, Any, Any]):
@@ -41,9 +42,9 @@ class ProgressReward(gym.Wrapper[Any, Any, Any, Any]):
             raise ValueError(f'ProgressReward needs an env made with render_mode="rgb_array", not {env.render_mode!r}')
         if task is None and not env.has_wrapper_attr("instruction"):
             raise ValueError('The env has no `instruction`. Say what it is for: ProgressReward(..., task="...")')
-        self._judge = Judge(verifier, ShapingConfig(weight, form, gamma, frames))
+        self._judge = RewardSpec(verifier, ShapingConfig(weight, form, gamma, frames))
         self._task, self._record = task, record
-        self._film: Film | None = None
+        self._film: FrameRecorder | None = None
         self._rewards: list[float] = []
         self._success: bool | None = None
         self._interrupted: Episode | None = None
@@ -51,11 +52,11 @@ class ProgressReward(gym.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if self._film is not None and self._rewards:
-            self._film.shoot(len(self._rewards), last=True)
+            self._film.record(len(self._rewards), last=True)
             self._interrupted = self._finish(self._film, terminated=False)
         observation, info = self.env.reset(seed=seed, options=options)
-        self._film, self._rewards, self._success = Film(self.env, self._judge.shaping.frames), [], None
-        self._film.shoot(0)
+        self._film, self._rewards, self._success = FrameRecorder(self.env, self._judge.shaping.frames), [], None
+        self._film.record(0)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -64,14 +65,14 @@ class ProgressReward(gym.Wrapper[Any, Any, Any, Any]):
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._rewards.append(float(reward))
         self._success = success_flag(info)
-        film.shoot(len(self._rewards), last=terminated or truncated)
+        film.record(len(self._rewards), last=terminated or truncated)
         episode = self._finish(film, bool(terminated)) if terminated or truncated else None
-        note, self._interrupted = Note(len(self._rewards) - 1, episode, self._interrupted), None
+        note, self._interrupted = StepInfo(len(self._rewards) - 1, episode, self._interrupted), None
         return observation, reward, terminated, truncated, info | {KEY: note}
 
-    def _finish(self, film: Film, terminated: bool) -> Episode:
+    def _finish(self, film: FrameRecorder, terminated: bool) -> Episode:
         self._film, self._episodes = None, self._episodes + 1
-        steps, frames = film.develop()
+        steps, frames = film.frames()
         task = self.get_wrapper_attr("instruction") if self._task is None else self._task
         success = _sparse_success(self._rewards) if self._success is None and terminated else self._success
         name = f"{self._name}-{self._episodes:06d}"

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from verifier_rl.configs.checks import check_int
-from verifier_rl.rewards import statistics
 from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
-from verifier_rl.rewards.evidence import Floats
-from verifier_rl.rewards.rollouts import Relabelled, Rollout, relabel, with_curve
-from verifier_rl.wrappers.notes import Episode, Judge
+from verifier_rl.rewards.metrics import auroc, mean_or_none, voc
+from verifier_rl.rewards.progress.relabel import Relabelled, relabel, with_curve
+from verifier_rl.rewards.rollouts import Rollout
+from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.wrappers.step_info import Episode, RewardSpec
 
 Results = list[Relabelled | VerifierError]
 
@@ -30,7 +31,7 @@ _GRID = np.linspace(0, 1, 32)
 class _Job[T]:
     payload: T
     rollout: Rollout
-    judge: Judge | None
+    judge: RewardSpec | None
     """None after unpickling, until the next episode brings one."""
 
 
@@ -60,7 +61,7 @@ class RelabelQueue[T]:
         self._failed: list[_Job[T]] = []
         self._recent: deque[_Scored] = deque(maxlen=_RECENT)
         self._errors: deque[VerifierError | None] = deque(maxlen=2 * max_failures)
-        self._judge: Judge | None = None
+        self._judge: RewardSpec | None = None
         self._future: Future[Results] | None = None
         self._pool: ThreadPoolExecutor | None = None
 
@@ -113,11 +114,11 @@ class RelabelQueue[T]:
         usage = getattr(self._judge and self._judge.verifier, "usage", None)
         values = {
             "letter_mass": usage.letter_mass if isinstance(usage, Usage) else None,
-            "success": statistics.mean(successes),
-            "final_score": statistics.mean(finals),
-            "auroc": statistics.auroc(finals, successes),
-            "voc": statistics.mean([x.voc for x in self._recent if x.success]),
-            "curve_range": statistics.mean([np.ptp(x.curve) for x in self._recent]),
+            "success": mean_or_none(successes),
+            "final_score": mean_or_none(finals),
+            "auroc": auroc(finals, successes),
+            "voc": mean_or_none([x.voc for x in self._recent if x.success]),
+            "curve_range": mean_or_none([np.ptp(x.curve) for x in self._recent]),
             **{name: getattr(self, name) for name in ("scored", "imputed", "retries", "pending")},
         }
         return {name: value for name, value in values.items() if value is not None}
@@ -132,7 +133,7 @@ class RelabelQueue[T]:
         self._pool = self._pool or ThreadPoolExecutor(1, "verifier")
         self._future = self._pool.submit(self._score, [job.rollout for job in self._running], judge)
 
-    def _score(self, rollouts: list[Rollout], judge: Judge) -> Results:
+    def _score(self, rollouts: list[Rollout], judge: RewardSpec) -> Results:
         results = relabel(rollouts, judge.verifier, judge.shaping)
         for _ in range(_TRIES - 1):
             again = [index for index, result in enumerate(results) if isinstance(result, VerifierError)]
@@ -154,12 +155,12 @@ class RelabelQueue[T]:
             ready.append((job.payload, result))
             if result.curve is not None:
                 curve = np.interp(_GRID * job.rollout.steps[-1], job.rollout.steps, result.curve)
-                self._recent.append(_Scored(bool(job.rollout.success), statistics.voc(result.curve), curve))
+                self._recent.append(_Scored(bool(job.rollout.success), voc(result.curve), curve))
                 self._errors.append(None)
                 self.scored += 1
         return ready
 
-    def _impute(self, latest: Judge) -> list[tuple[T, Relabelled]]:
+    def _impute(self, latest: RewardSpec) -> list[tuple[T, Relabelled]]:
         ready = []
         for job in self._failed:
             alike = [x for x in self._recent if x.success == bool(job.rollout.success)] or self._recent

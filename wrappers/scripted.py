@@ -8,12 +8,12 @@ import gymnasium as gym
 import numpy as np
 from tqdm import trange
 
-from verifier_rl.rewards.evidence import Floats
 from verifier_rl.rewards.rollouts import Rollout
-from verifier_rl.wrappers.camera import Observation
-from verifier_rl.wrappers.fetch import FetchEnv
-from verifier_rl.wrappers.film import Film
-from verifier_rl.wrappers.libero import LiberoEnv
+from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.wrappers.envs.base import Observation
+from verifier_rl.wrappers.envs.fetch import FetchEnv
+from verifier_rl.wrappers.envs.libero import LiberoEnv
+from verifier_rl.wrappers.frame_recorder import FrameRecorder
 
 Fault = Literal["miss", "drop", "wrong"]
 Script = Generator[Floats, Observation]
@@ -22,7 +22,11 @@ _DRIFT_STEPS = 5
 
 
 def demonstrate(
-    env: gym.Env[Observation, Any], seed: int, noise: float = 0.0, fault: Fault | None = None, film: Film | None = None
+    env: gym.Env[Observation, Any],
+    seed: int,
+    noise: float = 0.0,
+    fault: Fault | None = None,
+    film: FrameRecorder | None = None,
 ) -> Iterator[tuple[Observation, Floats, dict[str, Any]]]:
     """Run one episode, yielding each observation, the action taken there and the resulting info.
 
@@ -39,14 +43,14 @@ def demonstrate(
         raise ValueError(f"There is no scripted controller for {base}")
     action, step = next(script), 0
     if film:
-        film.shoot(0)
+        film.record(0)
     while True:
         if step % _DRIFT_STEPS == 0:
             push = rng.normal(0, noise, len(pushed)) * pushed
         action = np.clip(np.clip(action, -1, 1) + push, -1, 1)
         following, _, terminated, truncated, info = env.step(action)
         if film:
-            film.shoot(step + 1)
+            film.record(step + 1)
         yield observation, action, info
         if terminated or truncated:
             return
@@ -61,9 +65,9 @@ def scripted_rollouts(env: gym.Env[Observation, Any], count: int, seed: int, fra
     )
     rollouts = []
     for index in trange(count, desc="Scripted rollouts", leave=False):
-        fault, film = next(faults) if index % 10 in (2, 5, 8) else None, Film(env, frames)
+        fault, film = next(faults) if index % 10 in (2, 5, 8) else None, FrameRecorder(env, frames)
         rewards = [float(info["is_success"]) for *_, info in demonstrate(env, seed + index, 0.1, fault, film)]
-        steps, pictures = film.develop()
+        steps, pictures = film.frames()
         task, success, name = (
             env.get_wrapper_attr("instruction"),
             bool(rewards[-1]),

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from verifier_rl.rewards.errors import VerifierError
-from verifier_rl.rewards.evidence import Floats
-from verifier_rl.rewards.prompts import Query
+from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.rewards.scoring.prompts import Query
 
 
 @dataclass

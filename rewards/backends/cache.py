@@ -14,9 +14,9 @@ import numpy as np
 
 from verifier_rl.rewards.backends.base import Backend, Memory, Sampling
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
-from verifier_rl.rewards.evidence import Floats, digest
-from verifier_rl.rewards.prompts import Query
-from verifier_rl.rewards.scale import read_scores
+from verifier_rl.rewards.scoring.evidence import Floats, digest
+from verifier_rl.rewards.scoring.letters import read_scores
+from verifier_rl.rewards.scoring.prompts import Query
 
 FORMAT_VERSION = 1
 _APPLICATION = 0x56524C43

@@ -10,8 +10,8 @@ import numpy as np
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
-from verifier_rl.rewards.evidence import Floats
-from verifier_rl.rewards.prompts import Query
+from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.rewards.scoring.prompts import Query
 
 _TEMPLATE_TOKENS = 40
 

@@ -1,0 +1,83 @@
+"""Named runs, read from TOML."""
+
+import tomllib
+from dataclasses import dataclass, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from verifier_rl.configs.checks import check_choice
+from verifier_rl.configs.grpo import GrpoRun
+from verifier_rl.configs.robot import RobotRun
+
+Run = RobotRun | GrpoRun
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+_KINDS: dict[str, Run] = {"robot": RobotRun(), "grpo": GrpoRun()}
+_ARMS: dict[type, dict[str, dict[str, Any]]] = {
+    RobotRun: {
+        "sparse": {"reward": "sparse"},
+        "verifier": {},
+        "paper": {"form": "paper"},
+        "potential": {"form": "potential"},
+        "clock": {"reward": "clock"},
+        "oracle": {"reward": "oracle"},
+    },
+    GrpoRun: {
+        "sparse": {"reward": {"weight": 0.0}},
+        "verifier": {},
+        "random": {"preference": "random"},
+        "oracle": {"preference": "oracle"},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Preset:
+    run: Run
+    arms: tuple[str, ...] = ("sparse", "verifier")
+    seeds: tuple[int, ...] = (0, 1, 2)
+
+
+def load_preset(name: str) -> Preset:
+    """A built-in preset, or your own TOML file.
+
+    `kind` is robot or grpo, `arms` and `seeds` are the defaults of `compare`, and the other keys are the run's fields.
+    """
+    path = Path(name)
+    if path.suffix.lower() != ".toml":
+        check_choice("preset", name, PRESETS)
+        path = PRESETS[name]
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        check_choice("kind", kind := values.pop("kind", None), _KINDS)
+        comparison = {key: tuple(values.pop(key)) for key in ("arms", "seeds") if key in values}
+        return Preset(override(_KINDS[kind], values), **comparison)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def arm_of(run: Run, arm: str, seed: int) -> Run:
+    """The run with only its reward and its seed changed."""
+    arms = _ARMS[type(run)]
+    check_choice("arm", arm, arms)
+    return override(run, arms[arm] | {"seed": seed})
+
+
+def override[T](config: T, values: dict[str, Any]) -> T:
+    """A copy with other values. A table changes only the fields that it names."""
+    current: Any = config
+    types = {field.name: field.type for field in fields(current)}
+    changes = {}
+    for name, value in values.items():
+        check_choice("setting", name, types)
+        if is_dataclass(old := getattr(config, name)):
+            if not isinstance(value, dict):
+                raise ValueError(f"{name} must be a table of settings, not {value!r}")
+            value = override(old, value)
+        elif get_origin(types[name]) is Literal:
+            check_choice(name, value, get_args(types[name]))
+        elif isinstance(old, bool) and not isinstance(value, bool):
+            raise ValueError(f"{name} must be true or false, not {value!r}")
+        changes[name] = tuple(value) if isinstance(value, list) else value
+    changed: T = replace(current, **changes)
+    return changed

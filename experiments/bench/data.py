@@ -1,0 +1,53 @@
+"""The commands that read users' data: videos, fitting and auditing."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import imageio_ffmpeg
+import numpy as np
+
+from verifier_rl.configs.bench import BenchConfig
+from verifier_rl.configs.fit import FIT_FRAMES, AuditConfig, FitConfig
+from verifier_rl.experiments.audit import audit_verifier
+from verifier_rl.experiments.bench.timing import noise_frames, seconds
+from verifier_rl.rewards.data.video import read_video
+from verifier_rl.rewards.verifier import Verifier
+
+
+def video(config: BenchConfig) -> dict[str, Any]:
+    """Evenly spaced frames of ten seconds of 1080p H.264. The baseline decodes every frame to RGB, once."""
+    picture = noise_frames(1, 120)[0].repeat(16, 0).repeat(16, 1)[:1080]
+    with tempfile.TemporaryDirectory() as folder:
+        path, quick = Path(folder, "video.mp4"), ["-preset", "veryfast"]
+        with closing(
+            imageio_ffmpeg.write_frames(path, (1920, 1080), fps=30, macro_block_size=1, output_params=quick)
+        ) as file:
+            file.send(None)
+            for frame in range(300):
+                file.send(np.roll(picture, 3 * frame, axis=1))
+        ours = seconds(read_video, path, config.frames)
+        baseline = seconds(lambda: sum(1 for _ in imageio_ffmpeg.read_frames(path)))
+    return {"ratio": baseline / ours, "seconds": ours, "baseline_seconds": baseline}
+
+
+def fit(config: BenchConfig) -> dict[str, Any]:
+    """Fit on 10 and on 40 scripted Fetch rollouts, and audit on as many. The times include loading the model."""
+    from verifier_rl.trainers.fit import fit_verifier
+    from verifier_rl.wrappers.scripted import scripted_rollouts
+
+    with gym.make("verifier_rl/Fetch-v0", image_size=FitConfig.image_size) as env:
+        rollouts = scripted_rollouts(env, 40, 0, FIT_FRAMES)
+
+    def audit(folder: str, count: int) -> None:
+        audit_verifier(Verifier(folder, dtype=config.dtype), rollouts[:count], Path(folder, "audit"), AuditConfig())
+
+    result = {}
+    for count in (10, 40):
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = rollouts[:count], config.vision_model, folder, FitConfig(dtype=config.dtype)
+            result[f"fit_seconds_for_{count}"] = seconds(fit_verifier, *arguments)
+            result[f"audit_seconds_for_{count}"] = seconds(audit, folder, count)
+    return result

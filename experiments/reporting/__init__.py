@@ -1,0 +1,1 @@
+"""What audits and comparisons share: estimates with intervals, and pages."""

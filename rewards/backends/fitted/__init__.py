@@ -1,0 +1,1 @@
+"""Fitted verifiers: a small model's features under a linear head."""

@@ -1,0 +1,103 @@
+"""What a fitted read-out sees: a model's inner states for a frame, or for a piece of text in its context."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from verifier_rl.rewards.backends.base import Memory, Usage
+from verifier_rl.rewards.backends.local.attention import Pass
+from verifier_rl.rewards.backends.local.compatibility import check_against_plain, context_length
+from verifier_rl.rewards.backends.local.engine import Engine, Trunk
+from verifier_rl.rewards.backends.local.tokens import PromptTokens
+from verifier_rl.rewards.backends.local.tree import Piece
+from verifier_rl.rewards.backends.local.vision import FAMILIES, vision_of
+from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.scoring.evidence import Image
+
+Subject = Any
+"""An image, or a tuple of texts of which the last is described."""
+
+_TAPS = 5
+_PATCH_PIXELS = 16 * 16
+
+
+class Features(Protocol):
+    budget: int
+    """Tokens or patches in one pass."""
+    layers: int
+    network: Any
+    """The part of the model that runs, for an adapter to attach to."""
+
+    def batches(self, subjects: Sequence[Subject], memory: Memory | None = None) -> Iterator[tuple[list[int], Tensor]]:
+        """Some subjects' indices and their features, until all are done."""
+
+    def refusal(self, subject: Subject) -> VerifierError | None:
+        """Why the subject cannot be read, if it cannot."""
+
+
+class FrameFeatures:
+    """Each patch's state after the vision tower's first layers, where position is still sharp."""
+
+    def __init__(
+        self, model: Any, processor: Any, layers: int | None, size: int, budget: int | None, usage: Usage
+    ) -> None:
+        if (vision := vision_of(model, processor)) is None:
+            raise ValueError(f"Rollouts need a vision-language model of one of these types: {', '.join(FAMILIES)}")
+        self.layers = min(layers or max(1, len(vision.blocks) // 6), len(vision.blocks))
+        del vision.blocks[self.layers :], vision.model  # The language model is not needed.
+        vision.tower.post_layernorm = torch.nn.Identity()  # It was trained for the last layer's states.
+        self.network, self._vision, self._size, self._usage = vision.tower, vision, size, usage
+        self.budget = budget or 2048
+
+    def batches(self, subjects: Sequence[Image], memory: Memory | None = None) -> Iterator[tuple[list[int], Tensor]]:
+        size, step = self._size, max(1, self.budget * _PATCH_PIXELS // self._size**2)
+        for start in range(0, len(subjects), step):
+            images = [Image(x.pil().resize((size, size)).tobytes(), size, size) for x in subjects[start : start + step]]
+            states = self._vision.patches(images).float()
+            self._usage.images += len(images)
+            yield list(range(start, start + len(images))), torch.layer_norm(states, states.shape[-1:]).flatten(1)
+
+    def refusal(self, subject: Image) -> VerifierError | None:
+        return None
+
+
+class TextFeatures(Engine):
+    """The mean, the maximum and the last of a text's states, at five depths of the decoder."""
+
+    def __init__(self, model: Any, processor: Any, layers: int | None, budget: int | None, usage: Usage) -> None:
+        super().__init__(model, vision_of(model, processor), budget, usage)
+        self._text, self._context = PromptTokens(processor, None).text, context_length(model.config)
+        with torch.no_grad():
+            check_against_plain(model, Engine(model, self.vision, budget, Usage()), self._text)
+        blocks = self.decoder.layers
+        self.network, self.layers = self.decoder, min(layers or max(1, len(blocks) * 5 // 6), len(blocks))
+        del blocks[self.layers :]
+        self.last_layer = None  # Every token is read.
+        self._taps: list[Tensor] = []
+        for depth in sorted({-(-self.layers * n // _TAPS) for n in range(1, _TAPS + 1)}):
+            blocks[depth - 1].register_forward_hook(lambda _, inputs, output: self._taps.append(output[0]))
+
+    def batches(
+        self, subjects: Sequence[tuple[str, ...]], memory: Memory | None = None
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        sequences = [[self._text(text) for text in subject] for subject in subjects]
+        trunk = Trunk()
+        if memory is not None and sequences:
+            memory.value = trunk = self.extend(memory.value or trunk, sequences[0][:-1])
+        return self.run([pieces[len(trunk.pieces) :] for pieces in sequences], trunk)
+
+    def refusal(self, subject: tuple[str, ...]) -> VerifierError | None:
+        if (needed := sum(len(self._text(text).ids) for text in subject)) > self._context:
+            return VerifierError(f"The text needs {needed} tokens, and the model's context holds {self._context}")
+        return None
+
+    def _within_budget(self, pieces: Sequence[Piece]) -> list[Piece]:
+        return list(pieces)  # A text is pooled whole, so it is never cut.
+
+    def _forward(self, current: Pass, images: list[Tensor]) -> Tensor:
+        self._taps = []
+        super()._forward(current, images)
+        states, self._taps = torch.cat(self._taps, dim=1).float(), []
+        return torch.stack([torch.cat([x.mean(0), x.amax(0), x[-1]]) for x in states.split(current.sizes)])

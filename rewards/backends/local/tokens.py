@@ -1,0 +1,92 @@
+"""From queries to pieces of tokens, in the model's chat format."""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from verifier_rl.configs.verifier import LETTERS
+from verifier_rl.rewards.backends.local.tree import Piece
+from verifier_rl.rewards.backends.local.vision import FAMILIES, Vision
+from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.scoring.evidence import Image
+from verifier_rl.rewards.scoring.letters import level_of
+from verifier_rl.rewards.scoring.prompts import Query
+
+_PLACEHOLDER = "VERIFIER_RL_CONTENT"
+
+
+class PromptTokens:
+    def __init__(self, processor: Any, vision: Vision | None) -> None:
+        self.tokenizer, self._vision = getattr(processor, "tokenizer", processor), vision
+        spec = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self._markup = _pieces_from(spec, "markup")
+        # Without its added tokens, the tokenizer spells out any chat or image token in a user's or model's text.
+        self.text = _pieces_from(spec | {"added_tokens": []}, "text")
+        head, tail = _chat_format(processor, self.tokenizer)
+        # A space at the end of the template's text belongs to the next word's token.
+        self._head, self._first_space = head.rstrip(" "), head[len(head.rstrip(" ")) :]
+        self._tail, self._reply_space = tail.rstrip(" "), "" if tail.endswith("\n") else " "
+
+    def evidence(self, query: Query) -> list[Piece]:
+        intro, *parts = query.evidence()
+        pieces = [self._markup(self._head)] if self._head else []
+        pieces.append(self.text(f"{self._first_space}{intro}"))
+        for part in parts:
+            pieces += [self.text(part)] if isinstance(part, str) else self._image(part)
+        return pieces
+
+    def question(self, query: Query) -> list[Piece]:
+        """The rest of the prompt, up to the model's turn."""
+        return [self.text(query.question()), self._markup(self._tail)]
+
+    def replies(self, query: Query) -> list[list[Piece]]:
+        """For each slot, the model's turn up to the score."""
+        if reply := query.reply():
+            return [[self.text(self._reply_space + reply), self.text(f"<{slot}>")] for slot in query.slots]
+        return [[self.text(f"{self._reply_space}<{slot}>")] for slot in query.slots]
+
+    def letters(self) -> dict[int, int]:
+        """The level of every token that spells a letter."""
+        ids = [index for token, index in self.tokenizer.get_vocab().items() if len(token) <= 2 and token[-1] in LETTERS]
+        levels = {
+            index: level for index in sorted(ids) if (level := level_of(self.tokenizer.decode(index))) is not None
+        }
+        if missing := [letter for level, letter in enumerate(LETTERS) if level not in levels.values()]:
+            raise VerifierError(f"The tokenizer has no token for the letters {', '.join(missing)}")
+        return levels
+
+    def _image(self, image: Image) -> list[Piece]:
+        if (vision := self._vision) is None:
+            raise ValueError(f"This model cannot be shown images. Those of these types can: {', '.join(FAMILIES)}")
+        return [self._markup(vision.opening), vision.piece(image), self._markup(vision.closing)]
+
+
+def _pieces_from(spec: dict[str, Any], kind: str) -> Callable[[str], Piece]:
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+    @lru_cache(maxsize=4096)
+    def piece(text: str) -> Piece:
+        return Piece((kind, text), np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int64))
+
+    return piece
+
+
+def _chat_format(processor: Any, tokenizer: Any) -> tuple[str, str]:
+    """The template's text before and after the user's message, with thinking off."""
+    template = getattr(processor, "chat_template", None) or tokenizer.chat_template
+    if not template:
+        return tokenizer.bos_token or "", "\n"
+    content = _PLACEHOLDER if processor is tokenizer else [{"type": "text", "text": _PLACEHOLDER}]
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": content}],
+        chat_template=template if isinstance(template, str) else None,
+        add_generation_prompt=True,
+        enable_thinking=False,
+        tokenize=False,
+    )
+    head, tail = text.split(_PLACEHOLDER)
+    return head, tail

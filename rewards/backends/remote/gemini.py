@@ -1,0 +1,94 @@
+"""Google's Gemini API."""
+
+from typing import Any
+
+from google import genai
+from google.genai import types
+
+from verifier_rl.configs.verifier import VerifierConfig
+from verifier_rl.rewards.backends.base import Sampling, Usage
+from verifier_rl.rewards.backends.remote.backend import NoLogprobs, RemoteBackend, find_key
+from verifier_rl.rewards.backends.remote.replies import after_tags
+from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
+from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.rewards.scoring.prompts import GRADE_NOW, Query
+
+_HOST = "https://generativelanguage.googleapis.com"
+_DROPPED = ("RemoteProtocolError", "ReadError", "WriteError")
+"""The SDK does not retry a dropped connection, so it is treated as a truncated reply."""
+
+
+class GeminiBackend(RemoteBackend):
+    """Gemini cannot continue from a tag, so it writes the tags, and the top 20 tokens after each are read."""
+
+    def __init__(self, model: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
+        key = find_key(key, config.key_variable, () if config.base_url else ("GEMINI_API_KEY", "GOOGLE_API_KEY"))
+        if key is None and config.base_url is None:
+            raise FatalVerifierError(f"{model} needs a key: set GEMINI_API_KEY")
+        super().__init__(model, config, key, usage)
+        options = types.HttpOptions(
+            base_url=config.base_url or _HOST,
+            timeout=round(1000 * config.timeout),
+            retry_options=types.HttpRetryOptions(
+                attempts=config.retries + 1, initial_delay=0.5, max_delay=8, jitter=0.2
+            ),
+        )
+        # With no key of ours, the SDK would take Google's from the environment.
+        self._client = genai.Client(api_key=key or "none", vertexai=False, http_options=options)
+
+    def _read(self, query: Query) -> Floats:
+        candidate = self._generate(
+            query, query.reply(), self.reply_limit(query), response_logprobs=True, logprobs=20
+        ).candidates[0]
+        if not (result := candidate.logprobs_result):
+            raise (
+                NoLogprobs
+                if candidate.content and candidate.content.parts
+                else ValueError(f"empty: {candidate.finish_reason}")
+            )
+        positions = [
+            (
+                chosen.token,
+                [(x.token, x.log_probability or 0.0) for x in top.candidates],
+            )  # A zero is left out of the JSON.
+            for chosen, top in zip(result.chosen_candidates, result.top_candidates, strict=True)
+        ]
+        return after_tags(positions, query.slots)
+
+    def _write(self, query: Query, sampling: Sampling, seed: int) -> str:
+        text = self._generate(query, "", sampling.max_tokens, temperature=sampling.temperature, seed=seed).text
+        if text is None:
+            raise ValueError("the analysis is null; a thinking model may need more analysis_tokens")
+        return str(text)
+
+    def _generate(self, query: Query, analysis: str, longest: int, **settings: Any) -> Any:
+        parts = [
+            types.Part(text=x) if isinstance(x, str) else types.Part.from_bytes(data=self.png(x), mime_type="image/png")
+            for x in (*query.evidence(), query.question())
+        ]
+        contents: list[Any] = [types.UserContent(parts)]
+        contents += [types.ModelContent(analysis), types.UserContent(GRADE_NOW)] if analysis else []
+        config = types.GenerateContentConfig(
+            max_output_tokens=longest,
+            # Only the 2.5 Flash models think by default and can be told not to.
+            thinking_config=types.ThinkingConfig(thinking_budget=0) if "2.5-flash" in self.model else None,
+            automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+            **settings,
+        )
+
+        def request() -> tuple[Any, tuple[int | None, int | None, int | None]]:
+            try:
+                reply = self._client.models.generate_content(model=self.model, contents=contents, config=config)
+            except ValueError:  # A malformed reply, which the caller retries.
+                raise
+            except Exception as error:  # The SDK passes on the errors of whichever HTTP library it chose.
+                if type(error).__name__ in _DROPPED:
+                    raise ValueError(str(error)) from None
+                failure: VerifierError = self.failure(getattr(error, "code", None), error)
+            else:
+                used = reply.usage_metadata or types.GenerateContentResponseUsageMetadata()
+                generated = (used.candidates_token_count or 0) + (used.thoughts_token_count or 0)
+                return reply, (used.prompt_token_count, used.cached_content_token_count, generated or None)
+            raise failure  # Outside the handler, since the SDK's error holds the request and its key.
+
+        return self._charged(query, longest, request)

@@ -1,0 +1,168 @@
+"""vLLM, SGLang, llama.cpp and any other OpenAI-compatible API."""
+
+import base64
+import json
+import math
+import threading
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import openai
+
+from verifier_rl.configs.verifier import LETTERS, VerifierConfig
+from verifier_rl.rewards.backends.base import Sampling, Usage
+from verifier_rl.rewards.backends.remote.backend import NoLogprobs, RemoteBackend, find_key
+from verifier_rl.rewards.backends.remote.openai_server import Server, identify, list_models, make_client
+from verifier_rl.rewards.backends.remote.replies import Alternatives, after_tags, letter_probabilities
+from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.scoring.evidence import Floats, has_image
+from verifier_rl.rewards.scoring.prompts import GRADE_NOW, Query
+
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+_CONTINUE = {"continue_final_message": True, **_NO_THINKING}
+_BOOST = 7.0
+_TEMPLATE_TOKENS = 96
+
+
+class OpenAIBackend(RemoteBackend):
+    """The three open servers continue the model's turn from the score tag. Other APIs are asked to write the tags."""
+
+    def __init__(self, model: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
+        assert config.base_url is not None
+        self._own = urlsplit(config.base_url)[:2] == ("https", "api.openai.com")
+        key = find_key(key, config.key_variable, ["OPENAI_API_KEY"] * self._own)
+        super().__init__(model, config, key, usage)
+        self._client = make_client(config, key, self._own)
+        self._root = config.base_url.rstrip("/").removesuffix("/v1")
+        self._extra = json.loads(config.extra_body or "{}")
+        self._server: Server | None = None
+        self._connecting = threading.Lock()
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        server = self.connect()
+        return super().identity | {"api": server.api, "build": server.build}
+
+    def connect(self) -> Server:
+        with self._connecting:
+            self._server = self._server or self._probe()
+            self.per_slot_cache = self._server.api == "llamacpp"
+            return self._server
+
+    def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
+        """The server counts tokens only for a text with more bytes than there is room. Images are not counted."""
+        server = self.connect()
+        if server.context is None or server.api == "openai":
+            return super().fits(queries, reserve)
+        room = server.context - reserve - _TEMPLATE_TOKENS
+        texts = ["".join(x for x in (*query.evidence(), query.question()) if isinstance(x, str)) for query in queries]
+        return [
+            len(text.encode()) <= room or len(self._tokenize(server.api, server.model, text)) <= room for text in texts
+        ]
+
+    def _probe(self) -> Server:
+        try:
+            cards = list_models(self._client)
+        except openai.APIError as error:
+            raise self.failure(getattr(error, "status_code", 404), error) from None
+        return identify(self.model, self.config, cards, self._tokenize)
+
+    def _read(self, query: Query) -> Floats:
+        api = self.connect().api
+        if api != "openai":
+            return np.array([self._read_slot(query, slot) for slot in query.slots])
+        messages = self._messages(query, query.reply())
+        messages += [{"role": "user", "content": GRADE_NOW}] if query.reply() else []
+        choice = self._chat(query, self.reply_limit(query), messages=messages, logprobs=True, top_logprobs=20)
+        return after_tags(_positions(choice), query.slots)
+
+    def _read_slot(self, query: Query, slot: str) -> Floats:
+        server, messages = self.connect(), self._messages(query, f"{query.reply()}<{slot}>")
+        letters = list(server.letters)
+        # SGLang scales logprobs by the temperature, so it stays at 1.
+        request = {"messages": messages, "logprobs": True, "temperature": 1, **_CONTINUE}
+
+        def top(**fields: Any) -> Floats:
+            choice = self._chat(query, 1, add_generation_prompt=False, **request, **fields)
+            return letter_probabilities(_positions(choice)[0][1])
+
+        if server.api == "vllm":
+            return top(logprob_token_ids=letters, top_logprobs=20)
+        if server.api == "llamacpp":
+            # A known boost lifts every letter to the top of the list, and is then divided out.
+            biases = [[token, _BOOST] for token in letters]
+            boosted = top(logit_bias=biases, top_logprobs=64, post_sampling_probs=True, samplers=["temperature"])
+            lowered: Floats = boosted / math.exp(_BOOST)
+            return lowered / float(lowered.sum() + max(0, 1 - boosted.sum()))
+        if has_image(query.evidence()):  # SGLang's /score takes only text.
+            return top(top_logprobs=1000)
+        ids = self._post(f"{self._root}/tokenize", {"model": server.model, "messages": messages, **_CONTINUE})["tokens"]
+        body = {"model": server.model, "query": ids[:-1], "items": [ids[-1:]], "label_token_ids": letters}
+        scores = self._charged(query, 0, lambda: _with_counts(self._post("/score", body)))["scores"][0]
+        return np.bincount(list(server.letters.values()), scores, len(LETTERS)).astype(np.float64)
+
+    def _write(self, query: Query, sampling: Sampling, seed: int) -> str:
+        request: dict[str, Any] = {"messages": self._messages(query, ""), "seed": seed}
+        request |= {} if sampling.temperature == 1 and self._own else {"temperature": sampling.temperature}
+        if self.connect().api != "openai":
+            request |= {"stop": ["<score"], **_NO_THINKING}
+        message = self._chat(query, sampling.max_tokens, **request)["message"]
+        if message["content"] is None or (not message["content"] and message.get("reasoning_content")):
+            raise ValueError("the analysis is null; a reasoning model may need more analysis_tokens")
+        return str(message["content"])
+
+    def _messages(self, query: Query, reply: str) -> list[dict[str, Any]]:
+        blocks: list[dict[str, Any]] = []
+        for is_text, run in groupby((*query.evidence(), query.question()), key=lambda part: isinstance(part, str)):
+            parts: list[Any] = list(run)
+            if is_text:
+                blocks.append({"type": "text", "text": "".join(parts)})
+            else:
+                urls = (f"data:image/png;base64,{base64.b64encode(self.png(image)).decode()}" for image in parts)
+                blocks += [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        user = {"role": "user", "content": blocks if len(blocks) > 1 else blocks[0]["text"]}
+        return [user, {"role": "assistant", "content": reply}] if reply else [user]
+
+    def _chat(self, query: Query, longest: int, **request: Any) -> dict[str, Any]:
+        limit = "max_completion_tokens" if self._own else "max_tokens"
+        body = {"model": self.connect().model, limit: longest, **request, **self._extra}
+        choice: dict[str, Any] = self._charged(
+            query, longest, lambda: _with_counts(self._post("/chat/completions", body))
+        )["choices"][0]
+        return choice
+
+    def _tokenize(self, api: str, model: str, text: str) -> list[int]:
+        body = {"content": text} if api == "llamacpp" else {"model": model, "prompt": text, "add_special_tokens": False}
+        try:
+            return list(self._post(f"{self._root}/tokenize", body)["tokens"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise self.failure(None, f"unusable reply from /tokenize: {error!r}") from None
+
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        """As plain JSON: the SDK's typed models take longer to build than a short request takes to serve."""
+        try:
+            return self._client.post(path, body=body, cast_to=object)
+        except openai.APIError as error:
+            failure: VerifierError = self.failure(getattr(error, "status_code", None), error)
+        raise failure  # Outside the handler, since the SDK's error holds the request and its key.
+
+
+def _with_counts(reply: Any) -> tuple[Any, tuple[int | None, int | None, int | None]]:
+    usage = reply.get("usage") or {}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return reply, (usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))
+
+
+def _positions(choice: dict[str, Any]) -> list[tuple[str, Alternatives]]:
+    content = (choice.get("logprobs") or {}).get("content") or [{}]
+    if content[0].get("top_probs"):  # llama.cpp's form for probabilities after sampling.
+        return [(x["token"], [(y["token"], math.log(y["prob"])) for y in x["top_probs"] if y["prob"]]) for x in content]
+    if not content[0].get("top_logprobs"):
+        raise NoLogprobs if choice["message"]["content"] else ValueError("the reply is empty")
+    return [
+        (x["token"], [(y["token"], y["logprob"]) for y in x["top_logprobs"] if y["logprob"] is not None])
+        for x in content
+    ]

@@ -1,0 +1,1 @@
+"""Readers of users' files: tables, solutions, rollouts, video and LeRobot data sets."""

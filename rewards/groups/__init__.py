@@ -1,0 +1,1 @@
+"""The reward for a group of completions, for any trainer."""

@@ -1,0 +1,1 @@
+"""From a rollout's progress curve to a reward for each step."""

@@ -1,0 +1,34 @@
+"""From a progress curve to the reward that is added at each step."""
+
+import numpy as np
+
+from verifier_rl.configs.shaping import ShapingConfig
+from verifier_rl.rewards.scoring.evidence import Floats
+
+
+def evenly_spaced(length: int, count: int) -> list[int]:
+    """Up to `count` indices below `length`, the first and the last among them."""
+    return sorted(set(np.linspace(0, length - 1, count).round().astype(int).tolist()))
+
+
+def needs_progress(config: ShapingConfig, success: bool | None) -> bool:
+    return config.form != "paper" or bool(success)
+
+
+def shaping_bonus(progress: Floats, config: ShapingConfig, terminated: bool, success: bool | None) -> Floats:
+    """What each of T steps gains, given the progress of its T + 1 states."""
+    after = np.array(progress[1:], dtype=np.float64)
+    if not needs_progress(config, success):
+        return np.zeros_like(after)
+    if config.form == "potential":
+        after[-1] *= not terminated
+        bonus = config.gamma * after - progress[:-1]
+    elif config.form == "cost":
+        # No step is paid, so lingering never gains. The env's word that the task is done outranks the verifier's,
+        # and any other ending costs what staying in its state would, so that giving up never gains either.
+        bonus = after - 1
+        if terminated:
+            bonus[-1] = 0 if success else bonus[-1] / (1 - config.gamma)
+    else:
+        bonus = after
+    return config.weight * bonus

@@ -1,0 +1,1 @@
+"""From evidence to scores: prompts, letter distributions and the tournament."""

@@ -1,0 +1,1 @@
+"""Fakes, tiny models and rigs that the tests share."""

@@ -1,0 +1,113 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+from verifier_rl import ProgressReward, RelabelingReplayBuffer, VerifierError
+
+from support.fakes import Brightness, Corridor
+
+
+def finish(env):
+    env.reset()
+    while True:
+        *_, info = env.step(env.action_space.sample())
+        if info["verifier_rl"].episode:
+            return info["verifier_rl"].episode
+
+
+def test_ten_frames_are_spread_over_the_steps_beside_the_envs_reward():
+    episode = finish(ProgressReward(Corridor(45), Brightness(), weight=2))
+    assert episode.rollout.steps == list(range(0, 46, 5))
+    result = episode.relabel()
+    assert result.env_rewards.tolist() == [0] * 44 + [1]
+    assert result.rewards == pytest.approx([2 * (step / 100 - 1) for step in range(1, 45)] + [1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "last"),
+    [
+        ({"ending": "failure"}, -9.5),
+        ({"ending": "timeout"}, -0.95),
+        ({"ending": "success", "flag": "success"}, 0),
+        ({"ending": "success", "flag": None}, 0),
+        ({"ending": "success", "flag": None, "step_reward": -1.0}, 0),
+        ({"ending": "failure", "flag": None, "step_reward": 1.0}, -9.5),
+    ],
+)
+def test_the_last_step_is_charged_by_how_the_episode_ended(settings, last):
+    assert finish(ProgressReward(Corridor(**settings), Brightness(), gamma=0.9)).relabel().bonus[-1] == pytest.approx(
+        last
+    )
+
+
+def test_a_long_episode_renders_few_frames_that_are_nearly_even():
+    env = ProgressReward(Corridor(5000), Brightness())
+    assert finish(env).rollout.steps == pytest.approx(np.linspace(0, 5000, 10), abs=64)
+    assert env.unwrapped.renders < 300
+
+
+@pytest.mark.parametrize("curve", [[0.5], [np.nan] * 6, [2.0] * 6, None, "text"])
+def test_a_bad_curve_is_an_error(curve):
+    verifier = type("Broken", (), {"progress": lambda self, task, frames: curve})()
+    with pytest.raises(VerifierError):
+        finish(ProgressReward(Corridor(), verifier)).relabel()
+
+
+def test_it_passes_gymnasiums_checker():
+    with pytest.warns(UserWarning, match="different from the unwrapped|spec"):
+        check_env(ProgressReward(Corridor(), Brightness()))
+
+
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_gymnasiums_vector_envs_give_the_same_rewards(kind):
+    verifier = Brightness()
+    envs = kind([lambda: ProgressReward(Corridor(3), verifier)] * 2)
+    envs.reset()
+    for _ in range(3):
+        *_, infos = envs.step(envs.action_space.sample())
+    envs.close()
+    for note in infos["verifier_rl"]:
+        assert note.episode.relabel().rewards == pytest.approx([-0.99, -0.98, 1])
+
+
+@pytest.mark.parametrize(("trainer", "kind"), [(SAC, DummyVecEnv), (SAC, SubprocVecEnv), (PPO, DummyVecEnv)])
+def test_training_without_the_buffer_stops_at_the_first_step(trainer, kind):
+    verifier = Brightness()
+    model = trainer("MlpPolicy", kind([lambda: ProgressReward(Corridor(), verifier)]))
+    with pytest.raises(RuntimeError, match="replay_buffer_class=RelabelingReplayBuffer"):
+        model.learn(10)
+    assert model.num_timesteps == 0
+
+
+def test_evaluating_needs_no_buffer_and_costs_no_verifier_call():
+    verifier = Brightness()
+    env = Monitor(ProgressReward(Corridor(), verifier))
+    model = SAC("MlpPolicy", Corridor(), buffer_size=100).learn(10, EvalCallback(env, eval_freq=5, verbose=0))
+    assert evaluate_policy(model, env, n_eval_episodes=2) == (1, 0)
+    assert verifier.calls == 0
+
+
+def test_a_loop_that_never_scores_its_episodes_is_warned():
+    env = ProgressReward(Corridor(1), Brightness())
+    with pytest.warns(UserWarning, match="Nothing has scored"):
+        [finish(env) for _ in range(20)]
+
+
+def test_mistakes_in_the_set_up_name_their_fix():
+    with pytest.raises(ValueError, match="rgb_array"):
+        ProgressReward(gym.make("CartPole-v1"), Brightness(), task="balance")
+    with pytest.raises(ValueError, match="task="):
+        ProgressReward(gym.make("CartPole-v1", render_mode="rgb_array"), Brightness())
+    with pytest.raises(TypeError, match=r"progress\(task, frames\)"):
+        ProgressReward(Corridor(), "org/model")
+    with pytest.raises(ValueError, match="wrapped in ProgressReward"):
+        SAC("MlpPolicy", Corridor(), replay_buffer_class=RelabelingReplayBuffer).learn(5)
+    skipping = gym.wrappers.MaxAndSkipObservation(ProgressReward(Corridor(50), Brightness()), 2)
+    with pytest.raises(ValueError, match="skips steps"):
+        SAC("MlpPolicy", skipping, replay_buffer_class=RelabelingReplayBuffer).learn(5)

@@ -1,0 +1,1 @@
+"""The group reward under TRL's trainers."""

@@ -1,0 +1,1 @@
+"""The MuJoCo envs that the package registers."""
