@@ -1,25 +1,44 @@
 """Call a verifier that may be the user's own object, and trust nothing that it returns."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from verifier_rl.rewards.errors import VerifierError
-from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.rewards.scoring.evidence import Floats, Frame
+
+_BUGS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    NotImplementedError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
+"""Mistakes in a verifier's code or inputs, which no retry cures. Any other error is an outage."""
 
 
 class ProgressVerifier(Protocol):
-    def progress(self, task: str, frames: Any, /) -> Sequence[float]:
+    """What `ProgressReward` needs of a verifier."""
+
+    def progress(self, task: str, frames: Sequence[Frame], /) -> Sequence[float]:
         """One value in [0, 1] per frame."""
 
 
 class RankingVerifier(Protocol):
+    """What `VerifierReward` needs of a verifier."""
+
     def rank(self, task: Any, candidates: Any, /) -> Any:
         """An object with `scores`: one number per candidate, higher being better."""
 
 
-def ask_each(verifier: object, method: str, inputs: Sequence[tuple[Any, Any]]) -> list[Any]:
+def ask_each(verifier: object, method: str, inputs: Sequence[tuple[object, object]]) -> list[Any]:
     """A result or a `VerifierError` for each input, through the verifier's `<method>_many` if it has one."""
     # A subclass that overrides only the single call means that call to be used.
     owner = next((cls for cls in type(verifier).__mro__ if method in vars(cls)), None)
@@ -29,25 +48,31 @@ def ask_each(verifier: object, method: str, inputs: Sequence[tuple[Any, Any]]) -
     return [_attempt(getattr(verifier, method), *arguments) for arguments in inputs]
 
 
-def checked(values: Any, count: int, *, unit: bool) -> Floats | VerifierError:
+def checked(values: object, count: int, *, unit: bool) -> Floats | VerifierError:
     """The values, if they are `count` finite numbers, and in [0, 1] where `unit` asks for that."""
-    array = values if isinstance(values, VerifierError) else _attempt(np.array, values, np.float64)
-    if isinstance(array, VerifierError):
-        return array
+    if isinstance(values, VerifierError):
+        return values
+    try:
+        array = np.array(values, np.float64)
+    except TypeError, ValueError:
+        return VerifierError(f"The verifier must return numbers, not {values!r:.80}")
     if array.shape != (count,):
         return VerifierError(f"The verifier returned values of shape {array.shape} where {count} were due")
-    if not np.isfinite(array).all() or (unit and np.abs(array - 0.5).max() > 0.5 + 1e-6):
-        return VerifierError(f"The verifier must return {'values in [0, 1]' if unit else 'finite values'}: {array}")
-    numbers: Floats = array.clip(0, 1) if unit else array
-    return numbers
+    if unit and (np.abs(array - 0.5) <= 0.5 + 1e-6).all():
+        return np.minimum(np.maximum(array, 0), 1)
+    if not unit and np.isfinite(array).all():
+        return array
+    return VerifierError(f"The verifier must return {'values in [0, 1]' if unit else 'finite values'}: {array}")
 
 
-def _attempt(function: Any, *arguments: Any) -> Any:
+def _attempt[T](function: Callable[..., T], *arguments: object) -> T | VerifierError:
     try:
         return function(*arguments)
     except VerifierError as error:
         return error
     except Exception as error:
+        if isinstance(error, _BUGS) and not isinstance(error, json.JSONDecodeError):
+            raise
         failure = VerifierError(f"{type(error).__name__}: {error}")
         failure.__cause__ = error
         return failure

@@ -28,6 +28,7 @@ class Rollout:
     name: str = ""
 
     def save(self, path: Path) -> None:
+        """Write a compressed `.npz` file."""
         known: dict[str, Any] = {} if self.success is None else {"success": self.success}
         with replacing(path) as partial, partial.open("wb") as file:
             np.savez_compressed(

@@ -61,7 +61,9 @@ def test_a_model_acts_the_same_and_its_buffer_loses_no_transition(name, algorith
     buffer.flush()
     # Two episodes were stored, two were waiting, two steps of one had run, and one is new.
     assert (buffer.size(), buffer.queue.scored, buffer.queue.imputed) == (27, 5, 1)
-    np.testing.assert_allclose(buffer.rewards[:25, 0], EXPECTED[name]["rewards"][:5] * 5, rtol=1e-6)
+    np.testing.assert_allclose(
+        np.delete(buffer.rewards[:27, 0], [20, 21]), EXPECTED[name]["rewards"][:5] * 5, rtol=1e-6
+    )
 
 
 def test_a_comparison_gives_the_same_summary_and_gains_a_seed():

@@ -1,170 +1,334 @@
 """A Stable-Baselines3 replay buffer that stores each episode once the verifier has scored it."""
 
-import sys
-from typing import Any, NamedTuple
+import math
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from verifier_rl.configs.checks import check_int, check_number
-from verifier_rl.rewards.errors import needs_extra
+from verifier_rl.rewards.errors import VerifierError, needs_extra
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.storage import check_version
 from verifier_rl.wrappers.relabelling import RelabelQueue
+from verifier_rl.wrappers.reward_spec import RewardSpec
 from verifier_rl.wrappers.step_info import KEY, Episode, StepInfo
 
 with needs_extra("sac"):
+    import torch
     from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
     from stable_baselines3.common.running_mean_std import RunningMeanStd
-    from stable_baselines3.common.vec_env import VecNormalize
+    from stable_baselines3.common.type_aliases import ReplayBufferSamples
+    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_UNWRAPPED = "RelabelingReplayBuffer needs every env wrapped in ProgressReward(env, verifier)"
+
+type Array = NDArray[Any]
+type Batch = Array | dict[str, Array]
+type Rows = NDArray[np.intp]
 
 
 class _Transition(NamedTuple):
+    """Saved buffers name this class. Each array has a leading axis of length 1."""
+
     step: int
-    obs: Any
-    next_obs: Any
-    action: Any
+    obs: Batch
+    next_obs: Batch
+    action: Array
     reward: float
     done: bool
     timeout: bool
 
 
-class RelabelingReplayBuffer(ReplayBuffer):
-    """Pass it as `replay_buffer_class` with envs wrapped in `ProgressReward`; any observation space will do.
+class StoredEpisode(NamedTuple):
+    """Where an episode's transitions are."""
 
+    start: int
+    """How many transitions the buffer had ever stored before it."""
+    length: int
+    first_step: int
+    """The step of the episode that its first transition took."""
+
+
+class RelabelingReplayBuffer(ReplayBuffer):
+    """Adds the verifier's progress to the rewards of envs that are wrapped in `ProgressReward`.
+
+    Pass it as `replay_buffer_class` to an off-policy trainer, and its keyword arguments as `replay_buffer_kwargs`.
     Transitions wait outside the ring until their episode is scored, so none is ever sampled with half its reward.
-    Episodes of all envs then share one column: `rewards` is what is sampled, and `env_rewards` what the env gave.
-    For n-step returns pass `n_steps` and `gamma` in `replay_buffer_kwargs`, where `RelabelQueue`'s settings go too.
+
+    Args:
+        buffer_size: The transitions that it holds, over all envs. The trainer passes this and the next six.
+        observation_space: A Box, Discrete or Dict space.
+        action_space: The env's action space.
+        device: Where samples go.
+        n_envs: Not needed, since all envs' episodes share one column.
+        optimize_memory_usage: Not supported.
+        handle_timeout_termination: Bootstrap through time limits.
+        n_steps: The length of n-step returns. By default, the trainer's.
+        gamma: The discount, where no SB3 trainer gives its own.
+        repeatable: Wait for each episode's score, so that a seed always gives the same buffer.
+        max_pending: With more episodes waiting than this, training waits for the verifier.
+        max_failures: Training stops once this many of twice as many recent episodes could not be scored.
+
+    Attributes:
+        rewards: What is sampled, for each row.
+        env_rewards: What the env gave at each row's own step.
+        bonuses: What the verifier added at that step.
+        episodes: The place of each episode that still has a row, oldest first.
+        queue: The episodes that wait for their scores.
+
+    Example:
+        ```python
+        model = SAC("MlpPolicy", env, replay_buffer_class=RelabelingReplayBuffer, n_steps=3).learn(100_000)
+        model.replay_buffer.flush()
+        ```
     """
 
-    relabels = True
-
-    def __new__(cls, buffer_size: int = 0, observation_space: Any = None, *_: Any, **__: Any) -> Any:
-        keyed = cls is RelabelingReplayBuffer and isinstance(observation_space, spaces.Dict)
-        return super().__new__(RelabelingDictReplayBuffer if keyed else cls)
+    def __new__(cls, buffer_size: int = 0, observation_space: object = None, *_: object, **__: object) -> Self:
+        if isinstance(observation_space, spaces.Dict) and not issubclass(cls, DictReplayBuffer):
+            return super().__new__(_for_dict_observations(cls))
+        return super().__new__(cls)
 
     def __init__(
         self,
         buffer_size: int,
         observation_space: spaces.Space[Any],
         action_space: spaces.Space[Any],
-        device: Any = "auto",
+        device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
-        **queue_settings: Any,
+        repeatable: bool = False,
+        max_pending: int = 64,
+        max_failures: int = 8,
     ) -> None:
-        check_int("n_steps", n_steps, 1)
-        if n_steps > 1:
-            check_number("With n_steps, gamma", gamma, 0, 1)
+        if n_steps is not None:
+            check_int("n_steps", n_steps, 1, 1000)
+        if gamma is not None:
+            check_number("gamma", gamma, 0, 1)
         if optimize_memory_usage:
             raise ValueError("RelabelingReplayBuffer does not support optimize_memory_usage")
         super().__init__(buffer_size, observation_space, action_space, device, 1, False, handle_timeout_termination)
         self.format_version = FORMAT_VERSION
-        self.n_steps, self.gamma = n_steps, 0.99 if gamma is None else gamma
+        self.n_steps, self.gamma = n_steps or 1, gamma
+        self.queue: RelabelQueue[list[_Transition]] = RelabelQueue(
+            repeatable=repeatable, max_pending=max_pending, max_failures=max_failures
+        )
+        self.queue.gamma = gamma
         self.env_rewards, self.discounts = np.zeros_like(self.rewards), np.zeros_like(self.rewards)
-        self.queue: RelabelQueue[list[_Transition]] = RelabelQueue(**queue_settings)
         self._open: dict[int, list[_Transition]] = {}
+        """Each env's transitions of its running episode."""
         self._returns = RunningMeanStd()
+        self._forget_episodes()
 
-    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
+    def attach(self, env: VecEnv, gamma: float, n_steps: int) -> None:
+        """Take the trainer's discount and `n_steps`, and its envs' verifiers. SB3's trainers call this themselves."""
+        if self._attached == (attached := (weakref.ref(env), gamma, n_steps)):
+            return
+        if not env.has_attr("reward_spec"):
+            raise ValueError(_UNWRAPPED)
+        specs: list[RewardSpec] = env.get_attr("reward_spec")
+        if 1 < n_steps != self.n_steps > 1:
+            raise ValueError(f"The trainer has n_steps={n_steps} and its buffer {self.n_steps}. Set only one.")
+        given = {self.gamma, *(spec.shaping.gamma for spec in specs if spec.gamma_given)} - {None}
+        if other := next((value for value in given if value is not None and not math.isclose(value, gamma)), None):
+            warnings.warn(f"Rewards are shaped with the trainer's gamma of {gamma}, not with {other}", stacklevel=2)
+        if self.n_steps == 1:  # Rows of one step may have been stored under another discount, which they do not hold.
+            self.discounts[:] = gamma
+        self.n_steps = max(n_steps, self.n_steps)
+        self.gamma = self.queue.gamma = gamma
+        self.queue.adopt(specs)
+        self._attached = attached
+
+    def add(  # type: ignore[override]
+        self, obs: Batch, next_obs: Batch, action: Array, reward: Array, done: Array, infos: list[dict[str, Any]]
+    ) -> None:
+        """Take one step of every env. A failure of the verifier is never raised here, where the trainer is mid-step."""
         for env, info in enumerate(infos):
-            if not isinstance(note := info.get(KEY), StepInfo):
-                raise ValueError("RelabelingReplayBuffer needs every env wrapped in ProgressReward(env, verifier)")
-            if (earlier := self._open.get(env)) and (note.step <= earlier[-1].step or note.interrupted):
-                self._close(env, note.interrupted)
-            rows = _row(obs, env), _row(next_obs, env), _row(action, env)
-            timeout = bool(info.get("TimeLimit.truncated", False))
-            episode = self._open.setdefault(env, [])
-            episode.append(_Transition(note.step, *rows, float(reward[env]), bool(done[env]), timeout))
-            if len(episode) > 2 and min(note.step - episode[-2].step, episode[-2].step - episode[-3].step) > 1:
+            if not isinstance(step_info := info.get(KEY), StepInfo):
+                raise ValueError(_UNWRAPPED)
+            step = step_info.step
+            transition = _Transition(
+                step,
+                _copy_row(obs, env, check=step == 0),
+                _copy_row(next_obs, env, check=True),
+                action[env : env + 1].copy(),
+                float(reward[env]),
+                bool(done[env]),
+                bool(info.get("TimeLimit.truncated", False)),
+            )
+            if not math.isfinite(transition.reward):
+                raise ValueError(f"The reward of env {env} at step {step} of its episode is {transition.reward}")
+            if step_info.name != self._open_names.get(env):
+                self._close(env, step_info.interrupted)
+                self._open[env], self._open_names[env] = [], step_info.name
+            transitions = self._open[env]
+            if transitions and step != transitions[-1].step + 1:
                 raise ValueError("A wrapper outside ProgressReward skips steps. Put ProgressReward outside it.")
-            if note.episode:
-                self._close(env, note.episode)
-        self._store_ready()
+            transitions.append(transition)
+            if (episode := step_info.episode) is not None:
+                self._close(env, episode)
+        self.store_ready()
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """Until the first episode is scored the batch is empty, and a gradient step on it changes nothing."""
-        self._store_ready(wait=not self.size())
-        if self.size():
-            rows = np.random.randint(self.size(), size=batch_size)
-        else:  # sb3-contrib's trainers fail on an empty batch, so they get the ring's blank first row.
-            contrib = sys._getframe(1).f_globals["__name__"].startswith("sb3_contrib.")
-            rows = np.zeros(batch_size if contrib else 0, int)
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
+        """Draw from the scored episodes. With none, it waits for one that is pending."""
+        self.store_ready(wait=not self.size())
+        self.queue.raise_if_stopped()
+        if not self.size():
+            raise ValueError("No episode has been scored yet, so there is nothing to sample")
+        rows = np.random.randint(self.size(), size=batch_size)
         samples = self._get_samples(rows, env)
         return samples._replace(discounts=self.to_torch(self.discounts[rows])) if self.n_steps > 1 else samples
 
+    def store_ready(self, *, wait: bool = False) -> None:
+        """Store the episodes that have their scores, or with `wait` all that can get one now."""
+        for transitions, relabelled in self.queue.collect(wait=wait):
+            if transitions[-1].step - transitions[0].step == len(transitions) - 1:
+                self._store(transitions, relabelled.bonus)
+                continue
+            # Format 1 lost the step at which a callback stopped training. No return may reach across that gap.
+            for _, run in groupby(enumerate(transitions), lambda pair: pair[1].step - pair[0]):
+                self._store([transition for _, transition in run], relabelled.bonus)
+
     def flush(self) -> None:
-        """Wait until every finished episode is stored."""
-        self._store_ready(wait=True)
-        if self.queue.pending and (error := self.queue.failure()):
-            raise error
+        """Wait until every finished episode is stored. Raises `VerifierError` if one cannot be, and keeps it."""
+        self.queue.retry_failed()
+        self.store_ready(wait=True)
+        self.queue.raise_if_stopped()
+        if self.queue.pending and (error := self.queue.last_error):
+            raise VerifierError(f"{self.queue.pending} episodes could not be scored: {error}") from error
+
+    def close(self) -> None:
+        """End the scoring thread, without waiting for a batch in flight. Its episodes stay pending."""
+        self.queue.close()
 
     def reset(self) -> None:
+        """Drop all transitions, the pending ones too."""
         super().reset()
-        queue = self.queue
-        self.queue = RelabelQueue(
-            repeatable=queue.repeatable, max_pending=queue.max_pending, max_failures=queue.max_failures
-        )
-        self._open = {}
+        self.queue = self.queue.emptied()
+        self._open, self._returns = {}, RunningMeanStd()
+        self._forget_episodes()
+
+    def rows(self, episode: StoredEpisode) -> Rows:
+        """The rows of the episode's transitions that have not been overwritten, in order."""
+        first = max(episode.start, self._stored - self.buffer_size)
+        return np.arange(first, episode.start + episode.length) % self.buffer_size
+
+    def set_bonuses(self, rows: Rows, bonuses: Floats) -> None:
+        """Replace what the verifier added, in all rows of some episodes, and compute their rewards again."""
+        self.bonuses[rows, 0] = bonuses
+        rewards = self.env_rewards[rows, 0] + bonuses
+        for ahead in range(1, self.n_steps):
+            reaching = self._windows[rows] > ahead
+            later = (rows[reaching] + ahead) % self.buffer_size
+            rewards[reaching] += self._discount() ** ahead * (self.env_rewards[later, 0] + self.bonuses[later, 0])
+        self.rewards[rows, 0] = rewards
+
+    def _forget_episodes(self) -> None:
+        self.bonuses = np.zeros_like(self.rewards)
+        self.episodes: deque[StoredEpisode] = deque()
+        self._windows = np.ones(self.buffer_size, np.int16)
+        """The steps that each row's return spans."""
+        self._stored = self.pos + self.full * self.buffer_size
+        self._open_names: dict[int, str] = {}
+        self._attached: object = None
+
+    def _discount(self) -> float:
+        if self.gamma is None and self.n_steps > 1:
+            raise ValueError("Without an SB3 trainer, n_steps needs gamma too")
+        return 0.99 if self.gamma is None else self.gamma
 
     def _close(self, env: int, episode: Episode | None) -> None:
-        transitions = self._open.pop(env)
-        if episode is not None and len(episode.rollout.env_rewards) > transitions[-1].step:
-            self.queue.put(transitions, episode)
+        transitions, name = self._open.pop(env, None), self._open_names.pop(env, None)
+        if not transitions:
+            return
+        if episode is not None and episode.rollout.name == name:
+            self.queue.put(transitions, episode, env)
         else:
-            self.queue.put_unseen(transitions, transitions[-1].step + 1)
-
-    def _store_ready(self, wait: bool = False) -> None:
-        for transitions, relabelled in self.queue.take(wait=wait):
-            self._store(transitions, relabelled.bonus)
-        if (error := self.queue.lasting_failure()) is not None:
-            raise error
+            self.queue.put_unseen(transitions, transitions[-1].step + 1, env)
 
     def _store(self, transitions: list[_Transition], bonus: Floats) -> None:
-        rewards = np.array([transition.reward + bonus[transition.step] for transition in transitions])
-        weights = self.gamma ** np.arange(self.n_steps + 1)
-        returns: list[float] = []
-        for index, first in enumerate(transitions):
-            window = transitions[index : index + self.n_steps]
-            # SB3 drops the transition at which a callback stops it. No return reaches across that gap.
-            count = sum(later.step == first.step + offset for offset, later in enumerate(window))
-            last = window[count - 1]
-            self.env_rewards[self.pos], self.discounts[self.pos] = first.reward, weights[count]
-            reward = rewards[index : index + count] @ weights[:count]
-            super().add(
-                first.obs,
-                last.next_obs,
-                first.action,
-                reward,
-                np.array(last.done),
-                [{"TimeLimit.truncated": last.timeout}],
-            )
-            returns.append(self.gamma * (returns[-1] if returns else 0.0) + rewards[index])
-        self._returns.update(np.array(returns))
+        """Write consecutive transitions, each with the reward, the discount and the end of its n-step window."""
+        transitions = transitions[-self.buffer_size :]
+        steps, observations, following, actions, env_rewards, dones, timeouts = zip(*transitions, strict=True)
+        count, gamma = len(steps), self._discount()
+        episode = StoredEpisode(self._stored, count, steps[0])
+        self._stored += count
+        self.pos, self.full = self._stored % self.buffer_size, self._stored >= self.buffer_size
+        self.episodes.append(episode)
+        while self.episodes[0].start + self.episodes[0].length <= self._stored - self.buffer_size:
+            self.episodes.popleft()
 
-    def _normalize_reward(self, reward: Any, env: VecNormalize | None = None) -> Any:  # type: ignore[override]
+        rows, order = self.rows(episode), np.arange(count)
+        windows = np.minimum(self.n_steps, count - order)
+        ends = (order + windows - 1).tolist()
+        _write(self.observations, rows, observations)
+        _write(self.next_observations, rows, [following[end] for end in ends])
+        _write(self.actions, rows, actions)
+        self.dones[rows, 0] = [dones[end] for end in ends]
+        self.timeouts[rows, 0] = [self.handle_timeout_termination and timeouts[end] for end in ends]
+        self.env_rewards[rows, 0], self.discounts[rows, 0], self._windows[rows] = env_rewards, gamma**windows, windows
+        bonuses = bonus[steps[0] : steps[0] + count]
+        self.set_bonuses(rows, bonuses)
+        returns = np.array(list(accumulate((bonuses + env_rewards).tolist(), lambda total, new: gamma * total + new)))
+        mean = returns.sum() / count
+        self._returns.update_from_moments(mean, (returns - mean) @ (returns - mean) / count, count)
+
+    def _normalize_reward(self, reward: Array, env: VecNormalize | None = None) -> Array:  # type: ignore[override]
         """VecNormalize's own statistics never see the bonus: on a sparse reward they would blow it up to the clip."""
         if env is None or not env.norm_reward:
             return reward
-        scaled = reward / np.sqrt(self._returns.var + env.epsilon)
+        scaled: Array = reward / np.sqrt(self._returns.var + env.epsilon)
         return scaled.clip(-env.clip_reward, env.clip_reward).astype(np.float32)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        kind = vars(type(self)).get("_made_from", type(self))
+        return kind.__new__, (kind, 0, self.observation_space), vars(self) | {"_attached": None, "_open_names": {}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version("The saved replay buffer", state.get("format_version"), FORMAT_VERSION)
         vars(self).update(state)
+        if self.format_version == 1:  # Its rows keep their rewards, but which episodes they were of is not known.
+            self.format_version, self.gamma = FORMAT_VERSION, self.gamma if self.n_steps > 1 else None
+            self._forget_episodes()
+        check_version("The saved replay buffer", self.format_version, FORMAT_VERSION)
 
 
 class RelabelingDictReplayBuffer(RelabelingReplayBuffer, DictReplayBuffer):
     """What `RelabelingReplayBuffer` makes for Dict observations."""
 
 
-def _row(batch: Any, env: int) -> Any:
+@cache
+def _for_dict_observations(kind: type[RelabelingReplayBuffer]) -> Any:
+    """The class, or a user's subclass of it, on SB3's storage for Dict observations."""
+    if kind is RelabelingReplayBuffer:
+        return RelabelingDictReplayBuffer
+    return type(kind.__name__, (kind, RelabelingDictReplayBuffer), {"_made_from": kind})
+
+
+def _copy_row(batch: Batch, env: int, *, check: bool, key: str = "") -> Any:
     if isinstance(batch, dict):
-        return {key: _row(value, env) for key, value in batch.items()}
-    return np.array(batch[env : env + 1])
+        return {key: _copy_row(value, env, check=check, key=f" {key!r}") for key, value in batch.items()}
+    row = batch[env : env + 1].copy()
+    # The product is several times faster than the exact test, and can only err by overflowing.
+    if check and row.dtype.kind == "f" and not math.isfinite(np.vdot(row, row)) and not np.isfinite(row).all():
+        raise ValueError(f"The observation{key} of env {env} holds NaN or infinity: {row[0]}")
+    return row
+
+
+def _write(table: Batch, rows: Rows, values: Sequence[Any]) -> None:
+    if isinstance(table, dict):
+        for key, column in table.items():
+            _write(column, rows, [value[key] for value in values])
+    else:
+        table[rows] = np.concatenate(values).reshape(len(rows), *table.shape[1:])

@@ -4,9 +4,10 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 from stable_baselines3.common.callbacks import BaseCallback
+from tqdm import tqdm
 
 
 class LogVerifierHealth(BaseCallback):
@@ -23,7 +24,7 @@ class LogVerifierHealth(BaseCallback):
 class Supervisor(BaseCallback):
     """Move a progress bar, and turn Ctrl-C or SIGTERM into a stop between two steps, where all state is whole."""
 
-    def __init__(self, bar: Any, steps_per_action: int) -> None:
+    def __init__(self, bar: tqdm, steps_per_action: int) -> None:
         super().__init__()
         self._bar, self._scale = bar, steps_per_action
         self.asked_to_stop = False
@@ -39,7 +40,7 @@ class Supervisor(BaseCallback):
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: FrameType | None) -> None:
         if self.asked_to_stop:
             raise SystemExit(128 + number)
         self.asked_to_stop = True

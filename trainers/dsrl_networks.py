@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.sac.policies import SACPolicy
 from torch import Tensor, nn
 
@@ -35,18 +36,20 @@ class Encoder(BaseFeaturesExtractor):
         self.register_buffer("centre", torch.zeros(size))
         self.register_buffer("spread", torch.ones(size))
 
-    def standardise(self, observations: Any) -> None:
+    def standardise(self, observations: PyTorchObs) -> None:
+        """Centre and scale the entries that are not images as in this batch."""
         if self.state_keys:
             state = self._state(observations).float()
             self.centre, self.spread = state.mean(0), state.std(0).clamp(min=_LEAST_SPREAD)
 
-    def forward(self, observations: Any) -> Tensor:
+    def forward(self, observations: PyTorchObs) -> Tensor:
+        """[batch, features]."""
         parts = [cnn(_entry(observations, key)) for key, cnn in zip(self.image_keys, self.cnns, strict=True)]
         if self.state_keys:
             parts.append((self._state(observations) - self.centre) / self.spread)
         return torch.cat(parts, dim=1)
 
-    def _state(self, observations: Any) -> Tensor:
+    def _state(self, observations: PyTorchObs) -> Tensor:
         return torch.cat([_entry(observations, key).flatten(1) for key in self.state_keys], dim=1)
 
 
@@ -68,7 +71,7 @@ class EnsembleCritic(BaseModel):
         self.register_buffer("centre", torch.zeros(()))
         self.register_buffer("spread", torch.ones(()))
 
-    def forward(self, obs: Any, actions: Tensor) -> Tensor:
+    def forward(self, obs: PyTorchObs, actions: Tensor) -> Tensor:
         """[critics, batch, 1]."""
         assert self.features_extractor is not None
         hidden = torch.cat([self.extract_features(obs, self.features_extractor), actions], dim=1)
@@ -81,6 +84,15 @@ class EnsembleCritic(BaseModel):
 
 
 class DsrlPolicy(SACPolicy):
+    """SAC's actor and an `EnsembleCritic`, each on an `Encoder`."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        defaults = {
+            "features_extractor_class": Encoder,
+            "optimizer_kwargs": {"fused": True, "decoupled_weight_decay": True},
+        }
+        super().__init__(*arguments, **defaults | settings)
+
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Any:
         """It starts by steering nowhere, whatever its seed."""
         actor: Any = super().make_actor(features_extractor)
@@ -89,9 +101,10 @@ class DsrlPolicy(SACPolicy):
         return actor
 
     def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> Any:
+        """All critics as one network."""
         return EnsembleCritic(**self._update_features_extractor(self.critic_kwargs, features_extractor)).to(self.device)
 
-    def normalise(self, observations: Any, rewards: Tensor, gamma: float) -> None:
+    def normalise(self, observations: PyTorchObs, rewards: Tensor, gamma: float) -> None:
         """Start the critics at the value of earning these rewards for ever, and size their steps to match.
 
         Otherwise they spend their first thousands of updates on that constant, which shaping multiplies, while the
@@ -113,12 +126,9 @@ def augment(observations: Any) -> Any:
         return observations
     count, _, height, width = observations.shape
     device = observations.device
-    rows, columns = (
-        (torch.arange(side, device=device) + torch.randint(-_SHIFT, _SHIFT + 1, (count, 1), device=device)).clamp(
-            0, side - 1
-        )
-        for side in (height, width)
-    )
+    shifts = torch.randint(-_SHIFT, _SHIFT + 1, (2, count, 1), device=device)
+    rows = (torch.arange(height, device=device) + shifts[0]).clamp(0, height - 1)
+    columns = (torch.arange(width, device=device) + shifts[1]).clamp(0, width - 1)
     images = observations.take_along_dim(rows[:, None, :, None], 2).take_along_dim(columns[:, None, None], 3).float()
     brightness, contrast, saturation = 0.9 + 0.2 * torch.rand(3, count, 1, 1, 1, device=device)
     images = torch.lerp(images.mean(1, keepdim=True), images, saturation)

@@ -4,29 +4,43 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3 import SAC
-from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, ReplayBufferSamples
+from stable_baselines3.common.utils import polyak_update, update_learning_rate
 from torch import Tensor
 
 from verifier_rl.configs.robot import SacConfig
-from verifier_rl.trainers.dsrl_networks import DsrlPolicy, Encoder, augment
+from verifier_rl.trainers.dsrl_networks import DsrlPolicy, augment
+from verifier_rl.wrappers.envs.base import Array, Observation
 
 _WARMUP_SAMPLE = 1024
 _UNIT_ENTROPY = 0.5 * np.log(2 * np.pi * np.e)
 
 
 class DsrlSAC(SAC):
-    """Unlike stock SAC, it reduces the critics by their mean, backs up no entropy, augments images, gives the actor
+    """SAC as DSRL runs it. `build` makes one from a `SacConfig`; the constructor takes SAC's own arguments.
+
+    Unlike stock SAC, it reduces the critics by their mean, backs up no entropy, augments images, gives the actor
     its own learning rate, and warms up on the Gaussian noise that the base policy was trained with.
+
+    Example:
+        ```python
+        DsrlSAC.build(env, SacConfig(), gamma=0.95, replay_buffer_class=RelabelingReplayBuffer).learn(100_000)
+        ```
     """
 
-    actor_learning_rate: float
-    actor_interval: int
-    weight_decay: float
-    normalise: bool
+    policy_aliases = dict.fromkeys(("MlpPolicy", "CnnPolicy", "MultiInputPolicy"), DsrlPolicy)
+    policy: DsrlPolicy
+    actor_learning_rate: float | None = None
+    """Unset: the critics'."""
+    actor_interval = SacConfig.actor_interval
+    weight_decay = SacConfig.weight_decay
+    normalise = SacConfig.normalise
 
     @classmethod
-    def build(cls, env: Any, config: SacConfig, gamma: float, **settings: Any) -> DsrlSAC:
+    def build(cls, env: GymEnv, config: SacConfig, gamma: float, **settings: Any) -> DsrlSAC:
         """`gamma` is the discount per chunk. `settings` go to SAC, such as `replay_buffer_class` and `seed`."""
         model = cls(
             DsrlPolicy,
@@ -38,12 +52,10 @@ class DsrlSAC(SAC):
             gamma=gamma,
             gradient_steps=config.updates * getattr(env, "num_envs", 1),
             ent_coef=f"auto_{config.initial_temperature}",
-            target_entropy=config.target_entropy * env.action_space.shape[0],
+            target_entropy=config.target_entropy * spaces.flatdim(env.action_space),
             policy_kwargs={
                 "net_arch": list(config.hidden),
                 "n_critics": config.critics,
-                "features_extractor_class": Encoder,
-                "optimizer_kwargs": {"fused": True, "decoupled_weight_decay": True},
             },
             **settings,
         )
@@ -53,49 +65,55 @@ class DsrlSAC(SAC):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        assert self.log_ent_coef is not None
-        self.ent_coef_optimizer = torch.optim.Adam([self.log_ent_coef], self.lr_schedule(1), fused=True)
+        if self.log_ent_coef is not None:
+            self.ent_coef_optimizer = torch.optim.Adam([self.log_ent_coef], self.lr_schedule(1), fused=True)
 
-    def steer(self, observations: Any, count: int) -> Any:
+    def steer(self, observations: Observation | Array, count: int) -> Array:
         """Latents for `count` envs, drawn as in training. DSRL is evaluated on these too, not on the actor's mean."""
         if self.num_timesteps >= self.learning_starts:
             return self.predict(observations)[0]
         # Unclipped, so that the warm-up is the base policy itself.
         return np.random.standard_normal((count, *self.action_space.shape)).astype(np.float32)  # type: ignore[misc]
 
-    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[Array, Array]:
+        assert self._last_obs is not None
         latents = self.steer(self._last_obs, n_envs)
         return latents, self.policy.scale_action(latents)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        policy: Any = self.policy
+        """Take gradient steps. With an empty buffer, nothing changes."""
+        if self.replay_buffer is None or not self.replay_buffer.size():
+            return
         if self.normalise and not self._n_updates:
-            if not len((warmup := self._batch(_WARMUP_SAMPLE)).rewards):
-                return
-            policy.normalise(warmup.observations, warmup.rewards, self.gamma)
-        policy.set_training_mode(True)
-        update_learning_rate(self.actor.optimizer, self.actor_learning_rate)
+            warmup = self._batch(_WARMUP_SAMPLE)
+            self.policy.normalise(warmup.observations, warmup.rewards, self.gamma)
+        self.policy.set_training_mode(True)
+        rate = self.lr_schedule(self._current_progress_remaining)
+        update_learning_rate(self.critic.optimizer, rate)
+        update_learning_rate(
+            self.actor.optimizer, rate if self.actor_learning_rate is None else self.actor_learning_rate
+        )
         self.critic.optimizer.param_groups[0]["weight_decay"] = self.weight_decay
         weights, targets = list(self.critic.parameters()), list(self.critic_target.parameters())
         figures: dict[str, Tensor] = {}
         for _ in range(gradient_steps):
-            if not len((batch := self._batch(batch_size)).rewards):
-                return
+            batch = self._batch(batch_size)
             observations = augment(batch.observations)
             figures |= self._train_critics(observations, batch)
-            with torch.no_grad():
-                torch._foreach_lerp_(targets, weights, self.tau)  # type: ignore[arg-type]
+            polyak_update(weights, targets, self.tau)
             if self._n_updates % self.actor_interval == 0:
                 figures |= self._train_actor(observations)
             self._n_updates += 1
         for name, value in figures.items():
             self.logger.record(f"train/{name}", value.item())
 
-    def _batch(self, size: int) -> Any:
+    def _batch(self, size: int) -> ReplayBufferSamples:
         assert self.replay_buffer is not None
         return self.replay_buffer.sample(size, env=self._vec_normalize_env)
 
-    def _train_critics(self, observations: Any, batch: Any) -> dict[str, Tensor]:
+    def _train_critics(self, observations: PyTorchObs, batch: ReplayBufferSamples) -> dict[str, Tensor]:
         with torch.no_grad():
             following = augment(batch.next_observations)
             mean, log_std, _ = self.actor.get_action_dist_params(following)
@@ -106,21 +124,20 @@ class DsrlSAC(SAC):
         _descend(self.critic.optimizer, loss := torch.nn.functional.mse_loss(values, target.expand_as(values)))
         return {"critic_loss": loss}
 
-    def _train_actor(self, observations: Any) -> dict[str, Tensor]:
-        assert self.log_ent_coef is not None
-        assert self.ent_coef_optimizer is not None
+    def _train_actor(self, observations: PyTorchObs) -> dict[str, Tensor]:
         mean, log_std, _ = self.actor.get_action_dist_params(observations)
         actions = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean)).tanh()
         entropy = (log_std + (1 + 1e-6 - actions.square()).log()).sum(1).mean() + _UNIT_ENTROPY * mean.shape[1]
-        temperature = self.log_ent_coef.detach().exp()
+        temperature = self.ent_coef_tensor if self.log_ent_coef is None else self.log_ent_coef.detach().exp()
         loss = -temperature * entropy - self.critic(observations, actions).mean() / self.critic.spread
         _descend(self.actor.optimizer, loss)
-        self.log_ent_coef.grad = entropy.detach()[None] - float(self.target_entropy)
-        self.ent_coef_optimizer.step()
+        if self.log_ent_coef is not None and self.ent_coef_optimizer is not None:
+            self.log_ent_coef.grad = entropy.detach()[None] - float(self.target_entropy)
+            self.ent_coef_optimizer.step()
         return {"actor_loss": loss, "ent_coef": temperature}
 
 
-def _descend(optimizer: Any, loss: Tensor) -> None:
+def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     weights = optimizer.param_groups[0]["params"]
     for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
         weight.grad = gradient.contiguous()  # The fused optimiser reads memory in order.

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from verifier_rl.wrappers.dsrl import FlowPolicy, Steering
+from verifier_rl.wrappers.envs.base import Array
 
 
 class VecDSRL(VecEnvWrapper):
@@ -17,14 +19,17 @@ class VecDSRL(VecEnvWrapper):
         self._instructed = venv.has_attr("instruction")
         self._last: Any = None
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
+        """Reset every env."""
         return self._view(self.venv.reset())
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: Array) -> None:
+        """Turn the latents into chunks, in one query of the policy, and start to run them."""
         tasks = self.venv.get_attr("instruction") if self._instructed else [""] * self.num_envs
         self.venv.step_async(self._steering.chunks(self._last, actions, tasks))
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
+        """The results of the chunks, as the agent sees them."""
         observations, rewards, dones, infos = self.venv.step_wait()
         for info in infos:
             if "terminal_observation" in info:

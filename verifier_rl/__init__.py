@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+import wrapt
 
 if TYPE_CHECKING:
     from verifier_rl.configs.rubrics import Rubric as Rubric
@@ -40,6 +41,7 @@ __all__ = list(_HOMES)
 
 gymnasium.register("verifier_rl/Libero-v0", "verifier_rl.wrappers.envs.libero:LiberoEnv", max_episode_steps=400)
 gymnasium.register("verifier_rl/Fetch-v0", "verifier_rl.wrappers.envs.fetch:FetchEnv", max_episode_steps=60)
+wrapt.register_post_import_hook("verifier_rl.trainers.sb3_hooks:install", "stable_baselines3")
 
 
 def __getattr__(name: str) -> Any:

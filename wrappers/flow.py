@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +14,7 @@ from tqdm import trange
 
 from verifier_rl.configs.robot import FlowConfig
 from verifier_rl.rewards.storage import check_version, replacing
-from verifier_rl.wrappers.envs.base import Observation
+from verifier_rl.wrappers.envs.base import Array, Observation
 from verifier_rl.wrappers.scripted import demonstrate
 
 FORMAT_VERSION = 1
@@ -45,7 +44,8 @@ class SmallFlowPolicy(nn.Module):
         return chunk
 
     @torch.no_grad()
-    def act(self, observations: Observation, noise: Any, tasks: Sequence[str]) -> Any:
+    def act(self, observations: Observation, noise: Array, tasks: Sequence[str]) -> Array:
+        """Follow the flow from each noise to its chunk of actions."""
         state = torch.as_tensor(np.concatenate([observations[key] for key in self.keys], axis=1))
         point = torch.as_tensor(noise, dtype=torch.float32).flatten(1)
         for step in range(_EULER_STEPS):
@@ -54,12 +54,14 @@ class SmallFlowPolicy(nn.Module):
         return point.clamp(-1, 1).reshape(noise.shape).numpy()
 
     def save(self, path: Path) -> None:
+        """Write a safetensors file."""
         shape = json.dumps([self.keys, len(self.centre), self.horizon, self.noise_size])
         with replacing(path) as partial:
             save_file(self.state_dict(), partial, {"format_version": str(FORMAT_VERSION), "shape": shape})
 
     @classmethod
     def load(cls, path: Path) -> SmallFlowPolicy:
+        """Read a file that `save` wrote."""
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             check_version(path, int(metadata.get("format_version", 0)), FORMAT_VERSION)
@@ -68,7 +70,7 @@ class SmallFlowPolicy(nn.Module):
         return policy
 
 
-def clone_script(env: gym.Env[Observation, Any], config: FlowConfig) -> SmallFlowPolicy:
+def clone_script(env: gym.Env[Observation, Array], config: FlowConfig) -> SmallFlowPolicy:
     """Record noisy scripted demonstrations in `env`, and fit a flow policy to their chunks of actions."""
     states, chunks = [], []
     for episode in trange(config.demonstrations, desc="Demonstrations", leave=False):

@@ -8,13 +8,13 @@ import PIL.Image
 
 from verifier_rl.configs.checks import check_int
 from verifier_rl.rewards.errors import needs_extra
-from verifier_rl.wrappers.envs.base import Observation
+from verifier_rl.wrappers.envs.base import Array, Observation
 
 CAMERAS = ("agentview", "robot0_eye_in_hand")
 _OPENPI_PIXELS = 224
 
 
-def _as_trained(images: Any) -> Any:
+def _as_trained(images: Array) -> Array:
     """π0's LIBERO data is the raw frame turned by 180°, which is the upright frame mirrored."""
     return np.ascontiguousarray(images[:, :, ::-1])
 
@@ -64,7 +64,8 @@ class LeRobotPi0:
         before, after = make_pre_post_processors(config, checkpoint, preprocessor_overrides=overrides)
         return cls(policy, before, after, steps)
 
-    def act(self, observations: Observation, noise: Any, tasks: Sequence[str]) -> Any:
+    def act(self, observations: Observation, noise: Array, tasks: Sequence[str]) -> Array:
+        """A chunk of LIBERO's actions for each observation, from its noise."""
         import torch
 
         batch = {"observation.state": torch.as_tensor(observations["state"]), "task": list(tasks)}
@@ -72,7 +73,8 @@ class LeRobotPi0:
             batch[key] = torch.from_numpy(_as_trained(observations[camera])).permute(0, 3, 1, 2) / 255
         with torch.no_grad():
             start = torch.as_tensor(noise, device=self._policy.config.device)
-            return self._after(self._policy.predict_action_chunk(self._before(batch), noise=start)).float().numpy()
+            chunks = self._policy.predict_action_chunk(self._before(batch), noise=start)
+            return np.asarray(self._after(chunks).float())
 
 
 def _image_keys(config: Any, preprocessor: Any) -> list[str]:
@@ -97,7 +99,8 @@ class OpenPi0:
         check_int("steps", steps, 1, self.horizon)
         self._policy, self.steps = policy, steps
 
-    def act(self, observations: Observation, noise: Any, tasks: Sequence[str]) -> Any:
+    def act(self, observations: Observation, noise: Array, tasks: Sequence[str]) -> Array:
+        """A chunk of LIBERO's actions for each observation, from its noise."""
         scenes, wrists = (
             [
                 np.asarray(PIL.Image.fromarray(x).resize((_OPENPI_PIXELS,) * 2, PIL.Image.Resampling.BILINEAR))

@@ -10,7 +10,7 @@ from tqdm import trange
 
 from verifier_rl.rewards.rollouts import Rollout
 from verifier_rl.rewards.scoring.evidence import Floats
-from verifier_rl.wrappers.envs.base import Observation
+from verifier_rl.wrappers.envs.base import Array, Observation
 from verifier_rl.wrappers.envs.fetch import FetchEnv
 from verifier_rl.wrappers.envs.libero import LiberoEnv
 from verifier_rl.wrappers.frame_recorder import FrameRecorder
@@ -22,11 +22,11 @@ _DRIFT_STEPS = 5
 
 
 def demonstrate(
-    env: gym.Env[Observation, Any],
+    env: gym.Env[Observation, Array],
     seed: int,
     noise: float = 0.0,
     fault: Fault | None = None,
-    film: FrameRecorder | None = None,
+    recorder: FrameRecorder | None = None,
 ) -> Iterator[tuple[Observation, Floats, dict[str, Any]]]:
     """Run one episode, yielding each observation, the action taken there and the resulting info.
 
@@ -42,15 +42,15 @@ def demonstrate(
     else:
         raise ValueError(f"There is no scripted controller for {base}")
     action, step = next(script), 0
-    if film:
-        film.record(0)
+    if recorder:
+        recorder.record(0)
     while True:
         if step % _DRIFT_STEPS == 0:
             push = rng.normal(0, noise, len(pushed)) * pushed
         action = np.clip(np.clip(action, -1, 1) + push, -1, 1)
         following, _, terminated, truncated, info = env.step(action)
-        if film:
-            film.record(step + 1)
+        if recorder:
+            recorder.record(step + 1)
         yield observation, action, info
         if terminated or truncated:
             return
@@ -58,21 +58,19 @@ def demonstrate(
         action = script.send(observation)
 
 
-def scripted_rollouts(env: gym.Env[Observation, Any], count: int, seed: int, frames: int) -> list[Rollout]:
+def scripted_rollouts(env: gym.Env[Observation, Array], count: int, seed: int, frames: int) -> list[Rollout]:
     """Lightly disturbed episodes, of which three in ten are given a fault. Each is labelled by the simulator."""
     faults: Iterator[Fault] = cycle(
         ["miss", "drop"] if isinstance(env.unwrapped, FetchEnv) else ["wrong", "miss", "drop"]
     )
     rollouts = []
     for index in trange(count, desc="Scripted rollouts", leave=False):
-        fault, film = next(faults) if index % 10 in (2, 5, 8) else None, FrameRecorder(env, frames)
-        rewards = [float(info["is_success"]) for *_, info in demonstrate(env, seed + index, 0.1, fault, film)]
-        steps, pictures = film.frames()
-        task, success, name = (
-            env.get_wrapper_attr("instruction"),
-            bool(rewards[-1]),
-            f"{seed + index}-{fault or 'clean'}",
-        )
+        fault = next(faults) if index % 10 in (2, 5, 8) else None
+        recorder = FrameRecorder(env, frames)
+        rewards = [float(info["is_success"]) for *_, info in demonstrate(env, seed + index, 0.1, fault, recorder)]
+        steps, pictures = recorder.frames()
+        task, success = env.get_wrapper_attr("instruction"), bool(rewards[-1])
+        name = f"{seed + index}-{fault or 'clean'}"
         rollouts.append(Rollout(task, pictures, success, steps, np.array(rewards), success, name))
     return rollouts
 

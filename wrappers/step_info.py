@@ -1,54 +1,19 @@
-"""What `ProgressReward` tells the trainer through `info`, in one process or across two."""
+"""What an env's `info` says: its own success flag, and the episodes that `ProgressReward` hands to the trainer."""
 
-import sys
-import warnings
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from types import FrameType
-from typing import Any
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
 
-import cloudpickle
+import numpy as np
 
-from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.rewards.errors import unwrap
 from verifier_rl.rewards.progress.relabel import Relabelled, relabel
 from verifier_rl.rewards.protocols import ProgressVerifier
 from verifier_rl.rewards.rollouts import Rollout
+from verifier_rl.wrappers.reward_spec import RewardSpec
 
 KEY = "verifier_rl"
-_UNREAD_LIMIT = 20
-
-
-class RewardSpec:
-    """A verifier with its shaping. Sent back from worker processes, equal judges become one object."""
-
-    def __init__(self, verifier: ProgressVerifier, shaping: ShapingConfig) -> None:
-        self.verifier, self.shaping = verifier, shaping
-        self.unread = 0
-        """Episodes handed out in this process since anyone took one to be scored."""
-
-    def count_unread(self) -> None:
-        self.unread += 1
-        if self.unread == _UNREAD_LIMIT:
-            warnings.warn(
-                f"Nothing has scored ProgressReward's last {_UNREAD_LIMIT} episodes, and step() returns only the env's "
-                f'own reward. To train on progress, use RelabelingReplayBuffer or info["{KEY}"].episode.relabel().',
-                stacklevel=2,
-            )
-
-    @cached_property
-    def _pickled(self) -> bytes:
-        data: bytes = cloudpickle.dumps((self.verifier, self.shaping))
-        return data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self.unread = 0  # The process that receives the episodes counts them.
-        return _received_judge, (self._pickled,)
-
-
-@lru_cache(maxsize=64)
-def _received_judge(data: bytes) -> RewardSpec:
-    return RewardSpec(*cloudpickle.loads(data))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,49 +21,72 @@ class Episode:
     """A finished rollout that has not been scored yet."""
 
     rollout: Rollout
-    judge: RewardSpec
+    spec: RewardSpec
 
-    def relabel(self) -> Relabelled:
-        """Run the verifier. Raises `VerifierError` if it fails."""
-        self.judge.unread = 0
-        return unwrap(relabel([self.rollout], self.judge.verifier, self.judge.shaping)[0])
+    def relabel(self, verifier: ProgressVerifier | None = None) -> Relabelled:
+        """Score it with the wrapper's verifier, or with this one. Raises `VerifierError` if that fails."""
+        verifier = self.spec.verifier if verifier is None else verifier
+        return unwrap(relabel([self.rollout], verifier, self.spec.shaping)[0])
 
 
-@dataclass(frozen=True)
+_UNREAD: weakref.WeakValueDictionary[str, Episode] = weakref.WeakValueDictionary()
+
+
 class StepInfo:
-    """The value of `info["verifier_rl"]` at every step."""
+    """The value of `info["verifier_rl"]`, after every step and every reset.
 
-    step: int
-    """Steps of this episode before this one."""
-    episode: Episode | None = field(default=None, compare=False)
-    """Set at an episode's last step."""
-    interrupted: Episode | None = field(default=None, compare=False)
-    """Set at the first step after a reset that cut an episode short."""
+    Attributes:
+        step: The steps of this episode before this one, or -1 after a reset.
+        name: The name of the running episode's rollout. After a reset, that of the episode before.
+        interrupted: At the first step after a reset that cut an episode short, that episode.
+    """
 
-    def __post_init__(self) -> None:
-        _refuse_trainer_without_buffer()
-        if self.episode:
-            self.episode.judge.count_unread()
+    __slots__ = ("_episode", "interrupted", "name", "step")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StepInfo, (self.step, self.episode, self.interrupted)  # The checks run again where the trainer is.
+    def __init__(
+        self, step: int, name: str, episode: Episode | None = None, interrupted: Episode | None = None
+    ) -> None:
+        self.step, self.name, self._episode, self.interrupted = step, name, episode, interrupted
+        if episode is not None:
+            _UNREAD[name] = episode
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> StepInfo:
-        return self  # DummyVecEnv copies every info, and the verifier must not be copied with it.
+    @property
+    def episode(self) -> Episode | None:
+        """The finished episode, at its last step.
+
+        A vector env that resets within the step shows the reset's info in place of that step's. So a reset offers the
+        episode too, unless it has been read already: a loop meets each episode once, in every autoreset mode.
+        """
+        if self._episode is not None:
+            _UNREAD.pop(self.name, None)
+        elif self.step < 0:
+            self._episode = _UNREAD.pop(self.name, None)
+        return self._episode
+
+    def __eq__(self, other: object) -> bool:
+        """By step alone, since Gymnasium's checker compares the infos of two seeded episodes."""
+        return isinstance(other, StepInfo) and self.step == other.step
+
+    def __hash__(self) -> int:
+        return self.step
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return StepInfo, (self.step, self.name, self._episode, self.interrupted)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self  # DummyVecEnv copies every info, and frames are large.
+
+    def __repr__(self) -> str:
+        return f"StepInfo(step={self.step}, name={self.name!r})"
 
 
-def _refuse_trainer_without_buffer() -> None:
-    """An env is given no handle on its trainer, so only the call stack can tell training from evaluation."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(("stable_baselines3.", "sb3_contrib.")):
-            if frame.f_code.co_name == "on_step":  # A callback, such as an evaluation, is stepping this env.
-                return
-            if frame.f_code.co_name == "collect_rollouts":
-                if not getattr(frame.f_locals.get("replay_buffer"), "relabels", False):
-                    raise RuntimeError(
-                        "This env is wrapped in ProgressReward, but the trainer would learn from the env's own reward "
-                        "alone. Pass replay_buffer_class=RelabelingReplayBuffer to an off-policy trainer such as SAC."
-                    )
-                return
-        frame = frame.f_back
+def success_flag(info: Mapping[str, object]) -> bool | None:
+    """`info["is_success"]` or `info["success"]`, or None with neither. Anything but true, false, 1 or 0 is an error."""
+    key = "is_success" if "is_success" in info else "success"
+    flag = info.get(key)
+    if flag is None or isinstance(flag, bool):
+        return flag
+    value = flag.item() if hasattr(flag, "item") and np.prod(np.shape(flag)) == 1 else flag  # type: ignore[arg-type]
+    if not isinstance(value, int | float) or value not in (0, 1):
+        raise ValueError(f'info["{key}"] must be True, False, 1 or 0, not {flag!r}')
+    return bool(value)

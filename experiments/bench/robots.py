@@ -4,7 +4,6 @@ import gc
 import tempfile
 import time
 import tracemalloc
-import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -133,7 +132,8 @@ def buffer(config: BenchConfig) -> dict[str, Any]:
     for name, kind, env in [("stock_", ReplayBuffer, plain), ("", RelabelingReplayBuffer, wrapped)]:
         store = kind(10_000, env.observation_space, env.action_space, "cpu")
         _fill(store, env, 1)
-        result[f"{name}add_us"] = seconds(_fill, store, env, 500) / (500 * _CHUNK) * 1e6
+        turns = [seconds(_fill, store, env, 500) for _ in range(5)]
+        result[f"{name}add_us"] = float(np.median(turns)) / (500 * _CHUNK) * 1e6
         result[f"{name}sample_us"] = float(np.mean([seconds(store.sample, 256) for _ in range(2000)])) * 1e6
     return {"ratio": result["stock_sample_us"] / result["sample_us"], **result}
 
@@ -153,14 +153,13 @@ def update(config: BenchConfig) -> dict[str, Any]:
 def envs(config: BenchConfig) -> dict[str, Any]:
     """Fetch under DSRL, with a random small policy and a clock: eight envs in worker processes, beside one."""
     run, rates = RobotRun(reward="clock"), {}
-    # Nothing scores the episodes here, which ProgressReward would warn of.
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        rig = RobotSetup(run, RobotParts(policy=SmallFlowPolicy(["state"], 11, 5, 4)), Path(folder), Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        setup = RobotSetup(run, RobotParts(policy=SmallFlowPolicy(["state"], 11, 5, 4)), Path(folder), Path(folder))
         for count in (1, 8):
-            with closing(rig.envs(count)) as env:
+            with closing(setup.envs(count)) as env:
                 env.reset()
                 steps = [seconds(env.step, np.zeros((count, 4))) for _ in range(960 // count)]
-                rates[f"steps_per_second_with_{count}"] = 960 * rig.chunk / sum(steps)
+                rates[f"steps_per_second_with_{count}"] = 960 * setup.chunk / sum(steps)
     return {"ratio": rates["steps_per_second_with_8"] / rates["steps_per_second_with_1"], **rates}
 
 

@@ -24,6 +24,7 @@ class Relabelled:
 
     @property
     def rewards(self) -> Floats:
+        """What the trainer learns from."""
         return self.env_rewards + self.bonus
 
 

@@ -8,10 +8,12 @@ from verifier_rl.rewards.scoring.evidence import Floats
 
 def evenly_spaced(length: int, count: int) -> list[int]:
     """Up to `count` indices below `length`, the first and the last among them."""
-    return sorted(set(np.linspace(0, length - 1, count).round().astype(int).tolist()))
+    gap = (length - 1) / max(1, count - 1)
+    return sorted({round(index * gap) for index in range(count)})
 
 
 def needs_progress(config: ShapingConfig, success: bool | None) -> bool:
+    """Whether this form of shaping scores an episode with this outcome."""
     return config.form != "paper" or bool(success)
 
 

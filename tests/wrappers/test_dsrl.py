@@ -1,3 +1,4 @@
+import time
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -181,3 +182,40 @@ def test_a_chunk_reads_success_under_either_name(flag):
     env = DSRL(Corridor(2, flag=flag), Echo())
     env.reset()
     assert env.step(np.zeros(2))[1:3] == (0, True)
+
+
+def test_the_spec_rebuilds_the_wrapped_env_around_the_same_models():
+    policy, verifier = Echo(4, ["table"]), Brightness()
+    env = gym.wrappers.RecordEpisodeStatistics(
+        ProgressReward(DSRL(gym.make("verifier_rl/Fetch-v0", max_episode_steps=3), policy, bound=2), verifier, weight=3)
+    )
+    with env, gym.make(env.spec) as again:
+        assert (again.action_space, again.observation_space) == (env.action_space, env.observation_space)
+        again.reset(seed=0)
+        episode = again.step(np.zeros(2))[4]["verifier_rl"].episode
+    assert (episode.spec.verifier is verifier, episode.spec.shaping.weight, len(policy.calls)) == (True, 3, 1)
+
+
+@pytest.mark.parametrize("ent_coef", ["auto", 0.1])
+@pytest.mark.parametrize(("name", "keyed"), [("MlpPolicy", False), ("MultiInputPolicy", True)])
+def test_dsrl_sac_takes_sacs_own_arguments(name, keyed, ent_coef):
+    model = DsrlSAC(name, DSRL(Corridor(keyed=keyed), Echo()), learning_starts=4, buffer_size=20, ent_coef=ent_coef)
+    before = model.actor.mu.weight.clone()
+    assert not torch.equal(before, model.learn(8).actor.mu.weight)
+
+
+def test_a_slow_verifier_does_not_shrink_the_warm_up_that_the_state_is_scaled_by():
+    class Drifting(Corridor):
+        episodes = -1
+
+        def reset(self, **options):
+            self.episodes += 1
+            return super().reset(**options)
+
+        def _observe(self):
+            return np.array([self.episodes], np.float32)
+
+    env = ProgressReward(DSRL(Drifting(9), Echo()), Brightness(fails=lambda call: time.sleep(0.02)))
+    config = SacConfig(updates=1, warmup=60, batch_size=4)
+    model = DsrlSAC.build(env, config, 0.9, seed=0, buffer_size=99, replay_buffer_class=RelabelingReplayBuffer)
+    assert model.learn(61).actor.features_extractor.centre.item() == pytest.approx(9.5, abs=0.7)

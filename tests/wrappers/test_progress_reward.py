@@ -1,6 +1,10 @@
+import tracemalloc
+from contextlib import closing
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import EvalCallback
@@ -9,6 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from verifier_rl import ProgressReward, RelabelingReplayBuffer, VerifierError
+from verifier_rl.wrappers.step_info import success_flag
 
 from support.fakes import Brightness, Corridor
 
@@ -64,39 +69,69 @@ def test_it_passes_gymnasiums_checker():
         check_env(ProgressReward(Corridor(), Brightness()))
 
 
+@pytest.mark.parametrize("mode", [gym.vector.AutoresetMode.NEXT_STEP, gym.vector.AutoresetMode.SAME_STEP])
 @pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
-def test_gymnasiums_vector_envs_give_the_same_rewards(kind):
-    verifier = Brightness()
-    envs = kind([lambda: ProgressReward(Corridor(3), verifier)] * 2)
-    envs.reset()
-    for _ in range(3):
-        *_, infos = envs.step(envs.action_space.sample())
-    envs.close()
-    for note in infos["verifier_rl"]:
-        assert note.episode.relabel().rewards == pytest.approx([-0.99, -0.98, 1])
+def test_a_loop_over_gymnasiums_vector_envs_meets_each_episode_once(kind, mode):
+    verifier, episodes = Brightness(), []
+    with closing(kind([lambda: ProgressReward(Corridor(3), verifier)] * 2, autoreset_mode=mode)) as envs:
+        envs.reset()
+        for _ in range(8):
+            *_, infos = envs.step(envs.action_space.sample())
+            episodes += [entry.episode for entry in infos["verifier_rl"] if entry.episode]
+    assert len({episode.rollout.name for episode in episodes}) == len(episodes) == 4
+    for episode in episodes:
+        assert episode.relabel().rewards == pytest.approx([-0.99, -0.98, 1])
+    assert verifier.calls == 4
 
 
 @pytest.mark.parametrize(("trainer", "kind"), [(SAC, DummyVecEnv), (SAC, SubprocVecEnv), (PPO, DummyVecEnv)])
-def test_training_without_the_buffer_stops_at_the_first_step(trainer, kind):
+def test_training_without_the_buffer_stops_at_the_first_step_and_the_envs_still_close(trainer, kind):
     verifier = Brightness()
-    model = trainer("MlpPolicy", kind([lambda: ProgressReward(Corridor(), verifier)]))
-    with pytest.raises(RuntimeError, match="replay_buffer_class=RelabelingReplayBuffer"):
-        model.learn(10)
-    assert model.num_timesteps == 0
+    with closing(kind([lambda: ProgressReward(Corridor(), verifier)])) as env:
+        model = trainer("MlpPolicy", env)
+        with pytest.raises(RuntimeError, match="replay_buffer_class=RelabelingReplayBuffer"):
+            model.learn(10)
+        assert (model.num_timesteps, getattr(env, "waiting", False)) == (1, False)
 
 
-def test_evaluating_needs_no_buffer_and_costs_no_verifier_call():
-    verifier = Brightness()
+@pytest.mark.filterwarnings("error")
+def test_evaluating_is_silent_needs_no_buffer_and_costs_no_verifier_call():
+    verifier, returns = Brightness(), []
     env = Monitor(ProgressReward(Corridor(), verifier))
-    model = SAC("MlpPolicy", Corridor(), buffer_size=100).learn(10, EvalCallback(env, eval_freq=5, verbose=0))
-    assert evaluate_policy(model, env, n_eval_episodes=2) == (1, 0)
-    assert verifier.calls == 0
+
+    class Evaluate(EvalCallback):
+        def _on_rollout_end(self):
+            returns.append(evaluate_policy(self.model, env, n_eval_episodes=5))
+
+    SAC("MlpPolicy", Corridor(), buffer_size=100).learn(10, Evaluate(env, eval_freq=5, verbose=0))
+    assert (returns, verifier.calls) == ([(1, 0)] * 10, 0)
 
 
-def test_a_loop_that_never_scores_its_episodes_is_warned():
-    env = ProgressReward(Corridor(1), Brightness())
-    with pytest.warns(UserWarning, match="Nothing has scored"):
-        [finish(env) for _ in range(20)]
+@pytest.mark.parametrize("shape", [(1080, 1920, 3), (1080, 1920), (1080, 1920, 1)])
+def test_large_frames_shrink_when_they_are_taken(shape):
+    class Cinema(Corridor):
+        def render(self):
+            return np.full(shape, self.time, np.uint8)
+
+    env = ProgressReward(Cinema(12), Brightness())
+    tracemalloc.start()
+    frames = finish(env).rollout.frames
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (frames.shape[:3], frames[-1].min(), frames[-1].max()) == ((10, 288, 512), 12, 12)
+    assert peak < 3 * np.prod(shape)
+    assert finish(ProgressReward(Cinema(1), Brightness(), image_size=64)).rollout.frames.shape[1:3] == (36, 64)
+
+
+@pytest.mark.parametrize("flag", [True, 1, 1.0, np.float32(1), np.True_, np.ones(1), torch.tensor(True)])
+def test_a_success_flag_of_any_numeric_type_is_read(flag):
+    assert (success_flag({"is_success": flag}), success_flag({"success": flag * 0})) == (True, False)
+
+
+@pytest.mark.parametrize("flag", [np.nan, np.float32("nan"), "False", np.str_("0"), 0.5, -1, [False], np.zeros(2)])
+def test_any_other_success_flag_is_an_error_that_names_it(flag):
+    with pytest.raises(ValueError, match=r'info\["success"\] must be'):
+        success_flag({"success": flag})
 
 
 def test_mistakes_in_the_set_up_name_their_fix():

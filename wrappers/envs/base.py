@@ -9,16 +9,21 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import NDArray
 
 from verifier_rl.configs.checks import check_int
 from verifier_rl.rewards.scoring.evidence import Frame
 
-Observation = dict[str, Any]
-Snapshot = dict[str, Any]
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel, MjvCamera
+
+type Array = NDArray[Any]
+type Observation = dict[str, Array]
+type Snapshot = dict[str, Array]
 
 _INSTALL = "On Debian or Ubuntu: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 (or libosmesa6)"
 
@@ -38,7 +43,7 @@ def choose_renderer() -> None:
 class Renderer:
     """Draws joint positions of one model. It has its own GL context and data, so it disturbs no simulation."""
 
-    def __init__(self, model: Any, size: int, hidden_groups: tuple[int, ...] = ()) -> None:
+    def __init__(self, model: MjModel, size: int, hidden_groups: tuple[int, ...] = ()) -> None:
         import mujoco
 
         self._mujoco, self._model, self._data = mujoco, model, mujoco.MjData(model)
@@ -59,7 +64,7 @@ class Renderer:
         self.close = weakref.finalize(self, _free, self._gl, self._context)
         atexit.register(self.close)  # Registered after MuJoCo's own hook, so it runs while the display is still open.
 
-    def draw(self, state: Snapshot, camera: Any, size: int) -> Frame:
+    def draw(self, state: Snapshot, camera: MjvCamera, size: int) -> Frame:
         """An upright image."""
         if threading.get_ident() != self._thread:
             raise RuntimeError("An env must always render from the same thread: OpenGL gives wrong frames otherwise")
@@ -87,7 +92,7 @@ def _free(gl: Any, context: Any) -> None:
     gl.free()
 
 
-class CameraEnv(gym.Env[Observation, Any]):
+class CameraEnv(gym.Env[Observation, Array]):
     """A MuJoCo env that renders only when asked, and can render any earlier state of the running episode."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
@@ -95,7 +100,7 @@ class CameraEnv(gym.Env[Observation, Any]):
     main_camera: str
     hidden_groups: tuple[int, ...] = ()
 
-    def __init__(self, model: Any, data: Any, render_mode: str | None, image_size: int) -> None:
+    def __init__(self, model: MjModel, data: MjData, render_mode: str | None, image_size: int) -> None:
         check_int("image_size", image_size, 16, 4096)
         self.model, self.data, self.render_mode, self.image_size = model, data, render_mode, image_size
         self._renderer: Renderer | None = None
@@ -120,19 +125,22 @@ class CameraEnv(gym.Env[Observation, Any]):
         return self._shown or self.snapshot()
 
     def camera(self, name: str, size: int) -> Frame:
+        """A square, upright image from the camera of that name."""
         if self._renderer is None or self._renderer.size < size:
             self._renderer = Renderer(self.model, max(size, self.image_size), self.hidden_groups)
         state = self.shown()
         return self._renderer.draw(state, self._viewpoint(name, state), size)
 
-    def render(self) -> Any:
+    def render(self) -> Frame | None:  # type: ignore[override]
+        """The main camera's image."""
         return self.camera(self.main_camera, self.image_size) if self.render_mode else None
 
     def close(self) -> None:
+        """Free the renderer."""
         if self._renderer is not None:
             self._renderer.close()
             self._renderer = None
 
     @abstractmethod
-    def _viewpoint(self, name: str, state: Snapshot) -> Any:
+    def _viewpoint(self, name: str, state: Snapshot) -> MjvCamera:
         """The `MjvCamera` of that name."""

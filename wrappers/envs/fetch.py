@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -10,8 +10,11 @@ from gymnasium import spaces
 from verifier_rl.configs.checks import check_action, check_choice
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.rewards.scoring.evidence import Frame
-from verifier_rl.wrappers.envs.base import CameraEnv, Observation, Snapshot, choose_renderer
+from verifier_rl.wrappers.envs.base import Array, CameraEnv, Observation, Snapshot, choose_renderer
 from verifier_rl.wrappers.envs.mujoco_bridge import bridge_gymnasium_robotics
+
+if TYPE_CHECKING:
+    from mujoco import MjvCamera
 
 _SITES = {"hand": "robot0:grip", "block": "object0", "goal": "target0"}
 # What each camera looks at, from how far, and its azimuth and elevation.
@@ -50,6 +53,7 @@ class FetchEnv(CameraEnv):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
+        """Draw the block's and the goal's places."""
         super().reset(seed=seed)
         while True:  # One start in 25 has the block on its goal already.
             self.inner.reset(seed=int(self.np_random.integers(2**32)))
@@ -58,9 +62,10 @@ class FetchEnv(CameraEnv):
         self.inner._render_callback()  # Moves the red ball to the goal.
         return self._observe(), {}
 
-    def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Array) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """The inner env's step, without the velocities that take a third of its time."""
         action = np.asarray(action)
+        action = action if action.dtype.kind == "f" else action.astype(np.float32)
         check_action("Fetch", action, 4)
         self.inner._set_action(action.clip(-1, 1))
         self.inner._mujoco_step(action)
@@ -76,17 +81,19 @@ class FetchEnv(CameraEnv):
         return {"state": np.concatenate([hand, block - hand, self.inner.goal - hand, *fingers], dtype=np.float32)}
 
     def snapshot(self) -> Snapshot:
+        """With the places that the cameras aim at."""
         places = {name: self.data.site(site).xpos.copy() for name, site in _SITES.items()}
-        return super().snapshot() | places | {"table": (1.34, 0.75, 0.55)}
+        return super().snapshot() | places | {"table": np.array([1.34, 0.75, 0.55])}
 
     def camera(self, name: str, size: int) -> Frame:
+        """One of the five views, or `mosaic`."""
         check_choice("camera", name, ("mosaic", *_CAMERAS))
         if name != "mosaic":
             return super().camera(name, size)
         views = [self.camera(view, (size + 1) // 2) for view in list(_CAMERAS)[:4]]
         return np.vstack([np.hstack(views[:2]), np.hstack(views[2:])])[:size, :size]
 
-    def _viewpoint(self, name: str, state: Snapshot) -> Any:
+    def _viewpoint(self, name: str, state: Snapshot) -> MjvCamera:
         import mujoco
 
         camera = mujoco.MjvCamera()

@@ -3,15 +3,18 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
 
 from verifier_rl.configs.checks import check_action, check_choice, check_int
-from verifier_rl.wrappers.envs.base import CameraEnv, Observation, Snapshot
+from verifier_rl.wrappers.envs.base import Array, CameraEnv, Observation, Snapshot
 from verifier_rl.wrappers.envs.libero_tasks import ASSETS_VARIABLE, find_task, locate_assets
 from verifier_rl.wrappers.envs.settling import LooseBodies
+
+if TYPE_CHECKING:
+    from mujoco import MjvCamera
 
 IDLE = np.array([0, 0, 0, 0, 0, 0, -1.0])
 SETTLING_STEPS = 10
@@ -78,7 +81,8 @@ class LiberoEnv(CameraEnv):
         self._settle()
         return self._observe(), {"init_state": index}
 
-    def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Array) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        """Move the hand and set the gripper, for 50 ms."""
         action = np.asarray(action, np.float64)
         check_action("LIBERO", action, 7)
         self._simulate(action)
@@ -112,7 +116,7 @@ class LiberoEnv(CameraEnv):
                 return
         warnings.warn(f"An object of {self.task.name} still moves {step} steps after a reset", stacklevel=3)
 
-    def _simulate(self, action: Any, *, settling: bool = False) -> None:
+    def _simulate(self, action: Array, *, settling: bool = False) -> None:
         """robosuite's step, bit for bit, with one forward pass per substep where it makes three, and no sensors."""
         import mujoco
 
@@ -138,7 +142,7 @@ class LiberoEnv(CameraEnv):
         objects = data.xpos[[self.inner.obj_body_id[name] for name in self.object_names]]
         return {"state": np.concatenate(state, dtype=np.float32), "objects": objects.ravel().astype(np.float32)}
 
-    def _viewpoint(self, name: str, state: Snapshot) -> Any:
+    def _viewpoint(self, name: str, state: Snapshot) -> MjvCamera:
         import mujoco
 
         check_choice("camera", name, self.inner.sim.model.camera_names)

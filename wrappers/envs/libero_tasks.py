@@ -11,7 +11,7 @@ from typing import Any
 
 from verifier_rl.configs.checks import check_choice, check_int
 from verifier_rl.rewards.errors import needs_extra
-from verifier_rl.wrappers.envs.base import choose_renderer
+from verifier_rl.wrappers.envs.base import Array, choose_renderer
 from verifier_rl.wrappers.envs.mujoco_bridge import bridge_robosuite
 
 ASSETS_VARIABLE = "VERIFIER_RL_LIBERO_ASSETS"
@@ -19,10 +19,12 @@ ASSETS_VARIABLE = "VERIFIER_RL_LIBERO_ASSETS"
 
 @dataclass(frozen=True)
 class Task:
+    """One of LIBERO's tasks. `init_states` has a flattened simulator state in each row."""
+
     name: str
     instruction: str
     bddl: Path
-    init_states: Any
+    init_states: Array
 
 
 @cache

@@ -4,11 +4,14 @@ LIBERO's stored states start with objects inside the table or high above it. Sin
 the air and the second bounce off whatever they land on. Under a speed limit, both sink into place.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from verifier_rl.rewards.scoring.evidence import Floats
+
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
 
 _SPEED_LIMITS = np.array([0.3, 3.0])
 """In m/s and rad/s."""
@@ -19,7 +22,7 @@ _STILL = np.array([5e-5] * 3 + [1e-3] * 4)
 class LooseBodies:
     """The bodies of a MuJoCo model that have a free joint."""
 
-    def __init__(self, model: Any, data: Any) -> None:
+    def __init__(self, model: MjModel, data: MjData) -> None:
         import mujoco
 
         free = model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)

@@ -9,35 +9,35 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.vec_env import VecEnv
 
 from verifier_rl.configs.robot import RobotRun
+from verifier_rl.experiments.runs.robot.setup import RobotSetup
 from verifier_rl.rewards.storage import check_version, replacing
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.dsrl_sac import DsrlSAC
-from verifier_rl.experiments.runs.robot.setup import RobotSetup
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.pkl"
 
 
-def open_learner(config: RobotRun, rig: RobotSetup, env: VecEnv, out: Path) -> tuple[Any, list[dict[str, Any]]]:
+def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) -> tuple[Any, list[dict[str, Any]]]:
     """The trainer and its evaluations so far, from the checkpoint if there is one."""
     if (out / CHECKPOINT).exists():
         with (out / CHECKPOINT).open("rb") as file:
             saved = pickle.load(file)
         check_version(out / CHECKPOINT, saved["format_version"], FORMAT_VERSION)
-        model: Any = (DsrlSAC if rig.policy else SAC).load(io.BytesIO(saved["model"]), env)
+        model: Any = (DsrlSAC if setup.policy else SAC).load(io.BytesIO(saved["model"]), env)
         model.replay_buffer, saved["buffer"].device = saved["buffer"], model.device
         # The same seed would replay the first episodes.
         model.set_random_seed(config.seed + 1000 * model.num_timesteps)
         return model, saved["curve"]
     # Env n is seeded with seed + n, so runs' seeds are kept apart.
-    settings: dict[str, Any] = {"seed": 1000 * config.seed, "buffer_size": config.steps // rig.chunk + config.envs}
-    if rig.verifier is not None:
+    settings: dict[str, Any] = {"seed": 1000 * config.seed, "buffer_size": config.steps // setup.chunk + config.envs}
+    if setup.verifier is not None:
         settings |= {
             "replay_buffer_class": RelabelingReplayBuffer,
             "replay_buffer_kwargs": {"repeatable": config.repeatable},
         }
-    if rig.policy:
-        return DsrlSAC.build(env, config.sac, config.sac.discount**rig.chunk, **settings), []
+    if setup.policy:
+        return DsrlSAC.build(env, config.sac, config.sac.discount**setup.chunk, **settings), []
     sac, keyed = config.sac, hasattr(env.observation_space, "spaces")
     settings |= {"gamma": sac.discount, "learning_starts": sac.warmup, "gradient_steps": sac.updates * config.envs}
     return SAC("MultiInputPolicy" if keyed else "MlpPolicy", env, batch_size=sac.batch_size, **settings), []

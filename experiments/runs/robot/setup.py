@@ -12,9 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from verifier_rl.configs.fit import FIT_FRAMES, FitConfig
 from verifier_rl.configs.robot import RobotRun
+from verifier_rl.experiments.runs.controls import Clock, Oracle, StateFrames
 from verifier_rl.rewards.storage import cached
 from verifier_rl.rewards.verifier import Verifier
-from verifier_rl.experiments.runs.controls import Clock, Oracle, StateFrames
 from verifier_rl.trainers.vec_dsrl import VecDSRL
 from verifier_rl.wrappers.dsrl import chunked
 from verifier_rl.wrappers.flow import SmallFlowPolicy, clone_script
@@ -113,7 +113,6 @@ def _wrapped_env(
         verifier,
         weight=config.weight,
         form=config.form,
-        gamma=config.sac.discount ** (chunk[0] if chunk else 1),
         frames=config.frames,
         record=record,
     )

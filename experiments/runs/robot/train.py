@@ -10,15 +10,15 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from tqdm import tqdm
 
 from verifier_rl.configs.robot import RobotRun
-from verifier_rl.rewards.errors import VerifierError, needs_extra
-from verifier_rl.rewards.progress.relabel import progress_curves
-from verifier_rl.trainers.callbacks import LogVerifierHealth, Supervisor
-from verifier_rl.trainers.dsrl_sac import DsrlSAC
 from verifier_rl.experiments.runs.records import SAMPLE, RunRecord, plain
 from verifier_rl.experiments.runs.robot.learner import open_learner, save_checkpoint
-from verifier_rl.experiments.runs.robot.setup import RobotSetup, RobotParts
-from verifier_rl.wrappers.step_info import KEY
-from verifier_rl.wrappers.progress import success_flag
+from verifier_rl.experiments.runs.robot.setup import RobotParts, RobotSetup
+from verifier_rl.rewards.errors import VerifierError, needs_extra
+from verifier_rl.rewards.progress.relabel import progress_curves
+from verifier_rl.trainers.buffer import RelabelingReplayBuffer
+from verifier_rl.trainers.callbacks import LogVerifierHealth, Supervisor
+from verifier_rl.trainers.dsrl_sac import DsrlSAC
+from verifier_rl.wrappers.step_info import KEY, success_flag
 
 _EVALUATION_SEEDS = 3_000_000
 
@@ -30,35 +30,46 @@ def train_robot(
     record = RunRecord(out, config)
     if record.data["complete"]:
         return record.data
-    rig = RobotSetup(config, parts, out, shared or out)
-    record.save(rig.verifier, fit_steps=rig.fit_steps or record.data.get("fit_steps", 0))
+    setup = RobotSetup(config, parts, out, shared or out)
+    record.save(setup.verifier, fit_steps=setup.fit_steps or record.data.get("fit_steps", 0))
     with ExitStack() as stack:
-        training = stack.enter_context(closing(rig.envs(config.envs, out / "rollouts" if config.record else None)))
-        testing = stack.enter_context(closing(rig.envs(1, filmed=False)))
-        model, curve = open_learner(config, rig, VecMonitor(training), out)
-        record.begin_stretch(model.num_timesteps * rig.chunk)
+        training = stack.enter_context(closing(setup.envs(config.envs, out / "rollouts" if config.record else None)))
+        testing = stack.enter_context(closing(setup.envs(1, filmed=False)))
+        model, curve = open_learner(config, setup, VecMonitor(training), out)
+        if isinstance(model.replay_buffer, RelabelingReplayBuffer):
+            stack.callback(model.replay_buffer.close)
+        record.begin_stretch(model.num_timesteps * setup.chunk)
         model.set_logger(stack.enter_context(closing(_logger(config, out, model.num_timesteps, stack))))
-        bar = tqdm(total=config.steps, initial=model.num_timesteps * rig.chunk, unit="step", desc="Training")
-        supervisor = Supervisor(stack.enter_context(bar), rig.chunk)
+        bar = tqdm(total=config.steps, initial=model.num_timesteps * setup.chunk, unit="step", desc="Training")
+        supervisor = Supervisor(stack.enter_context(bar), setup.chunk)
         stack.enter_context(supervisor.catching_signals())
         for step in np.linspace(0, config.steps, config.evaluations + 1).round().astype(int).tolist()[len(curve) :]:
             try:
-                if (remaining := step // rig.chunk - model.num_timesteps) > 0:
+                if (remaining := step // setup.chunk - model.num_timesteps) > 0:
                     model.learn(remaining, [supervisor, LogVerifierHealth()], reset_num_timesteps=False)
-                if rig.verifier is not None and step == config.steps:
-                    model.replay_buffer.flush()
+                if step == config.steps:
+                    _score_the_rest(model.replay_buffer)
             except KeyboardInterrupt, VerifierError:
                 save_checkpoint(model, curve, out)
-                record.save(rig.verifier)
+                record.save(setup.verifier)
                 raise
             curve.append({"step": step, **_evaluate(model, testing, config.evaluation_episodes)})
             bar.set_postfix(success=f"{curve[-1]['success']:.2f}")
             save_checkpoint(model, curve, out)
-            record.save(rig.verifier, curve=curve)
+            record.save(setup.verifier, curve=curve)
         model.save(out / "model.zip")
-        sample = _save_sample(model, rig, out) if config.reward == "verifier" else {}
-    record.save(rig.verifier, curve=curve, complete=True, **sample)
+        sample = _save_sample(model, setup, out) if config.reward == "verifier" else {}
+    record.save(setup.verifier, curve=curve, complete=True, **sample)
     return record.data
+
+
+def _score_the_rest(buffer: object) -> None:
+    """No update follows, so an episode that cannot be scored now harms nothing, unless none ever was."""
+    if isinstance(buffer, RelabelingReplayBuffer):
+        buffer.store_ready(wait=True)
+        buffer.queue.raise_if_stopped()
+        if not buffer.size():
+            buffer.flush()
 
 
 def _evaluate(model: Any, env: VecEnv, episodes: int) -> dict[str, Any]:
@@ -72,11 +83,11 @@ def _evaluate(model: Any, env: VecEnv, episodes: int) -> dict[str, Any]:
     return {"success": success, "verifier": {} if queue is None else queue.health()}
 
 
-def _save_sample(model: Any, rig: RobotSetup, out: Path) -> dict[str, Any]:
-    with closing(rig.envs(1)) as env:
+def _save_sample(model: Any, setup: RobotSetup, out: Path) -> dict[str, Any]:
+    with closing(setup.envs(1)) as env:
         rollout = _episode(model, env, 0)[KEY].episode.rollout
     rollout.save(out / SAMPLE)
-    [values] = progress_curves([rollout], rig.verifier)
+    [values] = progress_curves([rollout], setup.verifier)
     return {} if isinstance(values, VerifierError) else {"sample_curve": values.tolist()}
 
 

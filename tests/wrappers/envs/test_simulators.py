@@ -232,3 +232,11 @@ def test_mujoco_itself_is_unchanged_for_other_users(libero, fetch):
     assert (dense.diagonal() > 0).all()
     assert not issubclass(mujoco.mjtJoint, int)
     assert not hasattr(mujoco.MjData, "qM")
+
+
+def test_integer_actions_are_the_same_as_floats(env):
+    results = []
+    for dtype in (int, np.float32):
+        env.reset(seed=0)
+        results.append(env.unwrapped.step(np.ones(env.action_space.shape, dtype))[0])
+    assert data_equivalence(*results, exact=True)

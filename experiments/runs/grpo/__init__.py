@@ -1,0 +1,1 @@
+"""One GRPO run, on MATH or on a toy task."""

@@ -1,0 +1,1 @@
+"""One SAC run on a robot task."""
