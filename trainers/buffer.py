@@ -92,9 +92,11 @@ class RelabelingReplayBuffer(ReplayBuffer):
         ```
     """
 
+    _attached: object
+
     def __new__(cls, buffer_size: int = 0, observation_space: object = None, *_: object, **__: object) -> Self:
         if isinstance(observation_space, spaces.Dict) and not issubclass(cls, DictReplayBuffer):
-            return super().__new__(_for_dict_observations(cls))
+            cls = _for_dict_observations(cls)
         return super().__new__(cls)
 
     def __init__(
@@ -151,7 +153,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         self.queue.adopt(specs)
         self._attached = attached
 
-    def add(  # type: ignore[override]
+    def add(
         self, obs: Batch, next_obs: Batch, action: Array, reward: Array, done: Array, infos: list[dict[str, Any]]
     ) -> None:
         """Take one step of every env. A failure of the verifier is never raised here, where the trainer is mid-step."""
@@ -242,7 +244,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         """The steps that each row's return spans."""
         self._stored = self.pos + self.full * self.buffer_size
         self._open_names: dict[int, str] = {}
-        self._attached: object = None
+        self._attached = None
 
     def _discount(self) -> float:
         if self.gamma is None and self.n_steps > 1:
@@ -304,7 +306,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         check_version("The saved replay buffer", self.format_version, FORMAT_VERSION)
 
 
-class RelabelingDictReplayBuffer(RelabelingReplayBuffer, DictReplayBuffer):
+class RelabelingDictReplayBuffer(RelabelingReplayBuffer, DictReplayBuffer):  # type: ignore[misc]
     """What `RelabelingReplayBuffer` makes for Dict observations."""
 
 

@@ -87,7 +87,7 @@ class DsrlPolicy(SACPolicy):
     """SAC's actor and an `EnsembleCritic`, each on an `Encoder`."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
-        defaults = {
+        defaults: dict[str, Any] = {
             "features_extractor_class": Encoder,
             "optimizer_kwargs": {"fused": True, "decoupled_weight_decay": True},
         }

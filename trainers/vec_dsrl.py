@@ -1,6 +1,6 @@
 """DSRL for many envs, with one copy of the base policy that answers them all in a batch."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
@@ -36,9 +36,9 @@ class VecDSRL(VecEnvWrapper):
                 info["terminal_observation"] = self._steering.view(info["terminal_observation"])
         return self._view(observations), rewards, dones, infos
 
-    def _view(self, batch: Any) -> Any:
+    def _view(self, batch: Any) -> VecEnvObs:
         self._last = batch
         if not self._steering.policy.cameras:
-            return batch
+            return cast("VecEnvObs", batch)
         views = [self._steering.view({key: rows[env] for key, rows in batch.items()}) for env in range(self.num_envs)]
         return {key: np.stack([view[key] for view in views]) for key in views[0]}

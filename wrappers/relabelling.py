@@ -190,7 +190,8 @@ class RelabelQueue[T]:
 
     def _start(self) -> Future[Results]:
         """One batch: all waiting episodes that share the first one's verifier and shaping."""
-        first, others = self._spec(self._waiting[0]), []
+        first = self._spec(self._waiting[0])
+        others: list[_Job[T]] = []
         for job in self._waiting:
             spec = self._spec(job)
             alike = spec is first or (spec.verifier is first.verifier and spec.shaping == first.shaping)

@@ -1,11 +1,10 @@
 """What an env's `info` says: its own success flag, and the episodes that `ProgressReward` hands to the trainer."""
 
+import math
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
-
-import numpy as np
+from typing import Any, Self
 
 from verifier_rl.rewards.errors import unwrap
 from verifier_rl.rewards.progress.relabel import Relabelled, relabel
@@ -80,13 +79,14 @@ class StepInfo:
         return f"StepInfo(step={self.step}, name={self.name!r})"
 
 
-def success_flag(info: Mapping[str, object]) -> bool | None:
+def success_flag(info: Mapping[str, Any]) -> bool | None:
     """`info["is_success"]` or `info["success"]`, or None with neither. Anything but true, false, 1 or 0 is an error."""
     key = "is_success" if "is_success" in info else "success"
     flag = info.get(key)
     if flag is None or isinstance(flag, bool):
         return flag
-    value = flag.item() if hasattr(flag, "item") and np.prod(np.shape(flag)) == 1 else flag  # type: ignore[arg-type]
+    holds_one_number = hasattr(flag, "item") and math.prod(getattr(flag, "shape", ())) == 1
+    value = flag.item() if holds_one_number else flag
     if not isinstance(value, int | float) or value not in (0, 1):
         raise ValueError(f'info["{key}"] must be True, False, 1 or 0, not {flag!r}')
     return bool(value)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from mujoco import MjData, MjModel, MjvCamera
 
 type Array = NDArray[Any]
-type Observation = dict[str, Array]
+type Observation = dict[str, Any]
 type Snapshot = dict[str, Array]
 
 _INSTALL = "On Debian or Ubuntu: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 (or libosmesa6)"
@@ -131,7 +131,7 @@ class CameraEnv(gym.Env[Observation, Array]):
         state = self.shown()
         return self._renderer.draw(state, self._viewpoint(name, state), size)
 
-    def render(self) -> Frame | None:  # type: ignore[override]
+    def render(self) -> Frame | None:
         """The main camera's image."""
         return self.camera(self.main_camera, self.image_size) if self.render_mode else None
 
