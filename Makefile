@@ -7,7 +7,7 @@ LLAMA := $(VENV)/llama
 # LeRobot's data extra has no build for Python 3.15.
 HAS_LEROBOT_DATA = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info < (3, 15)))')
 
-.PHONY: demo test lint test-servers test-pi0 test-packaging renderer
+.PHONY: demo test lint docs test-servers test-pi0 test-packaging renderer
 
 demo: $(VENV)/ready renderer
 	$(BIN)/verifier-rl demo
@@ -20,6 +20,10 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict -p verifier_rl
 	$(BIN)/lint-imports
+
+# Zensical formats the signatures with the ruff that it finds on the path.
+docs: $(VENV)/ready
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --clean --strict
 
 test-servers: $(LLAMA)/ready
 	VERIFIER_RL_LLAMACPP=$(LLAMA) $(BIN)/pytest -m llamacpp
