@@ -11,7 +11,8 @@ LIMIT = 4.0
 Groups of up to 17 never reach it."""
 
 _MARKUP = re.compile(
-    r"<\s*(?:/\s*)?(?:score|candidate)(?:[\W_]?[a-z0-9])?\s*>|<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_\w+>|\[/?INST\]",
+    r"<\s*(?:/\s*)?(?:score|candidate)(?:[\W_]?[a-z0-9])?\s*>"
+    r"|<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_\w+>|\[/?INST\]",
     re.IGNORECASE,
 )
 
@@ -29,8 +30,10 @@ def tampers(completion: str, prompt: str) -> bool:
     return any(markup.group() not in prompt for markup in _MARKUP.finditer(completion))
 
 
-def undo_scaling(rewards: Floats, level: list[bool], *, per_group: bool, epsilon: float, ddof: int = 1) -> Floats:
-    """Rewards [groups, size] that give the `level` groups their unscaled advantages after a division by the deviation.
+def undo_scaling(
+    rewards: Floats, all_equally_correct: list[bool], *, per_group: bool, epsilon: float, ddof: int = 1
+) -> Floats:
+    """Rewards [groups, size] whose groups of equally correct answers keep their advantages after scaling.
 
     A trainer that divides by deviation + epsilon would blow up the small terms of a group whose answers are equally
     right. Shrinking such a group about its mean by c gives advantages c·d / (deviation + epsilon), which is d when
@@ -39,7 +42,7 @@ def undo_scaling(rewards: Floats, level: list[bool], *, per_group: bool, epsilon
     means = rewards.mean(axis=1, keepdims=True)
     shrunk, factor = rewards, np.zeros((len(rewards), 1))
     for _ in range(100):
-        shrunk = np.where(np.array(level)[:, None], means + factor * (rewards - means), rewards)
+        shrunk = np.where(np.array(all_equally_correct)[:, None], means + factor * (rewards - means), rewards)
         deviation = shrunk.std(axis=1 if per_group else None, ddof=ddof, keepdims=True)
         factor = np.minimum(1, deviation + epsilon)
     return shrunk

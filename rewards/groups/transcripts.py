@@ -4,25 +4,39 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import PIL.Image
 
-def read_prompt(prompt: Any, images: Any = None) -> Any:
-    """Text, or a list of text and images. `images` is the row's own column, which fills empty image blocks."""
-    spare = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
-    parts: list[Any] = []
+from verifier_rl.rewards.scoring.evidence import Frame
+
+type Chat = str | list[dict[str, Any]]
+"""A prompt or a completion: text, or chat messages."""
+type Picture = Frame | PIL.Image.Image
+type Task = str | list[str | Picture]
+"""A prompt as the verifier is shown it."""
+
+
+def read_prompt(prompt: Chat, images: Picture | list[Picture] | tuple[Picture, ...] | None = None) -> Task:
+    """Text, or a list of text and images. `images` is the prompt's own column, which fills empty image blocks."""
+    spare: list[Picture] = []
+    if images is not None:
+        spare += images if isinstance(images, list | tuple) else [images]
+    parts: list[str | Picture] = []
     messages = _messages(prompt, "user")
     for message in messages:
-        parts += [f"{message['role']}:"] if len(messages) > 1 else []
+        if len(messages) > 1:
+            parts.append(f"{message['role']}:")
         for block in _blocks(message):
             if block["type"] == "image":
                 parts.append(block["image"] if block.get("image") is not None else spare.pop(0))
             elif block["type"] == "text":
                 parts.append(block["text"])
     if all(isinstance(part, str) for part in parts):
-        return [*spare, "\n".join(parts)] if spare else "\n".join(parts)
+        text = text_of(parts)
+        return [*spare, text] if spare else text
     return parts
 
 
-def read_completion(completion: Any, thinking_open: bool) -> tuple[str, str]:
+def read_completion(completion: Chat, thinking_open: bool) -> tuple[str, str]:
     """All that the verifier is shown, and the last assistant turn, in which the answer is sought.
 
     `thinking_open` says that the prompt ended inside <think>, so that text with no </think> is all thinking.
@@ -46,11 +60,12 @@ def read_completion(completion: Any, thinking_open: bool) -> tuple[str, str]:
     return "\n".join(turns), final
 
 
-def text_of(task: Any) -> str:
+def text_of(task: Task) -> str:
+    """The task's text, without its images."""
     return task if isinstance(task, str) else "\n".join(part for part in task if isinstance(part, str))
 
 
-def _messages(value: Any, role: str) -> list[dict[str, Any]]:
+def _messages(value: object, role: str) -> list[dict[str, Any]]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list) or not all(isinstance(message, dict) and "role" in message for message in value):

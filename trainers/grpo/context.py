@@ -2,28 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.rewards.groups.preference import undo_scaling
 from verifier_rl.rewards.scoring.evidence import Floats
 
+if TYPE_CHECKING:
+    from trl import GRPOTrainer, RLOOTrainer
+
 _TRL_EPSILON = 1e-4
 
 
 class TrainerContext:
-    """TRL passes neither the group size nor itself, but its `log_metric` hook is a method of the trainer."""
+    """The trainer behind one call to a reward: its group size, its processes and its scaling.
+
+    TRL passes neither the group size nor itself, but its `log_metric` hook is a method of the trainer.
+    """
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         owner = getattr(keywords.get("log_metric"), "__self__", None)
-        self.trainer: Any = owner if hasattr(owner, "num_generations") else None
+        self.trainer: GRPOTrainer | RLOOTrainer | None = owner if hasattr(owner, "num_generations") else None
         accelerator = getattr(self.trainer, "accelerator", None)
         self.rank: int = accelerator.process_index if accelerator else 0
         self.ranks: int = accelerator.num_processes if accelerator else 1
         self._state = keywords.get("trainer_state")
 
     def group_size(self, config: GroupRewardConfig, prompts: Sequence[str]) -> int:
-        """For all ranks' prompts, which must then be equal within each group."""
+        """The completions in a group. `prompts` are those of all ranks, and must make whole groups."""
         if (trainer := self.trainer) is not None:
             size: int = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
         elif config.group_size is not None:
@@ -36,7 +42,7 @@ class TrainerContext:
                 "or say it: VerifierReward(verifier, group_size=num_generations)"
             )
         # An env's first observation may make a trainer's prompts differ within a group.
-        mixed = trainer is None and any(prompt != prompts[row - row % size] for row, prompt in enumerate(prompts))
+        mixed = trainer is None and any(prompt != prompts[n - n % size] for n, prompt in enumerate(prompts))
         if len(prompts) % size or (mixed and len(prompts) > size):
             raise ValueError(
                 f"These {len(prompts)} completions are not whole groups of {size}, each with one prompt. "
@@ -68,6 +74,7 @@ class TrainerContext:
         return len(ids) > 0 and ids[-1] in (*self.trainer.eos_token_ids, self.trainer._tokenizer.pad_token_id)
 
     def chat_opens_thinking(self) -> bool:
+        """Whether the trainer's chat template ends inside <think>."""
         if self.trainer is None or not getattr(self.trainer.processing_class, "chat_template", None):
             return False
         processor = self.trainer.processing_class
@@ -80,17 +87,22 @@ class TrainerContext:
         return bool(text.rstrip().endswith("<think>"))
 
     def cancel_group_scaling(
-        self, reward: object, config: GroupRewardConfig, rewards: Floats, level: list[bool]
+        self, reward: object, config: GroupRewardConfig, rewards: Floats, all_equally_correct: list[bool]
     ) -> Floats:
-        """Protect the `level` groups from the trainer's scaling. That is possible only for its sole reward."""
+        """Protect the groups of equally correct answers from the trainer's scaling, if this is its sole reward."""
         if (trainer := self.trainer) is None:
             epsilon = config.advantage_epsilon
-            return rewards if epsilon is None else undo_scaling(rewards, level, per_group=True, epsilon=epsilon, ddof=0)
+            if epsilon is None:
+                return rewards
+            return undo_scaling(rewards, all_equally_correct, per_group=True, epsilon=epsilon, ddof=0)
         sole = trainer.reward_funcs[0] if len(trainer.reward_func_names) == 1 else None
         scaling = getattr(trainer, "scale_rewards", "none")
         if getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
             scaling = "group"
         weight = float(trainer.reward_weights[0])
-        if (sole.func if isinstance(sole, partial) else sole) is not reward or scaling == "none" or not weight:
+        if isinstance(sole, partial):
+            sole = sole.func
+        if sole is not reward or scaling == "none" or not weight:
             return rewards
-        return undo_scaling(weight * rewards, level, per_group=scaling == "group", epsilon=_TRL_EPSILON) / weight
+        per_group = scaling == "group"
+        return undo_scaling(weight * rewards, all_equally_correct, per_group=per_group, epsilon=_TRL_EPSILON) / weight

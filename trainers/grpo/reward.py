@@ -3,21 +3,27 @@
 import copy
 import logging
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from verifier_rl.configs.checks import check_choice
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.configs.verifier import VerifierConfig
-from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
+from verifier_rl.rewards.groups.completions import Completion, Correctness, check_completions
 from verifier_rl.rewards.groups.judging import RankResult, Verdict, judge_groups
-from verifier_rl.rewards.groups.rows import Completion, read_rows
-from verifier_rl.rewards.groups.transcripts import text_of
-from verifier_rl.rewards.metrics import correlation, mean_or_none
+from verifier_rl.rewards.groups.metrics import (
+    Metrics,
+    correctness_metrics,
+    format_metrics,
+    preference_metrics,
+    usage_metrics,
+)
+from verifier_rl.rewards.groups.transcripts import Chat, text_of
+from verifier_rl.rewards.metrics import mean_or_none
 from verifier_rl.rewards.protocols import RankingVerifier
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.trainers.grpo.context import TrainerContext
@@ -30,31 +36,75 @@ _FIRST_FAILED_BATCHES = 3
 
 
 class VerifierReward:
-    """Correctness + format + weight × the verifier's preference, standardised within each group.
+    """A TRL reward function: correctness + format + weight × the verifier's preference, standardised in each group.
 
-    `verifier` is any object whose `rank(task, candidates)` has `.scores`. Without one, the policy's starting checkpoint
-    judges, with the settings in `self_judge`. `correctness` replaces `check_answer`, and is either like it or a TRL
-    reward function. `settings` are the fields of `GroupRewardConfig`.
+    Args:
+        verifier: Any object whose `rank(task, candidates)` has `.scores`. With None, the policy's starting checkpoint
+            judges.
+        correctness: Replaces `check_answer`: either `f(response, gold)` like it, or a TRL reward function. It returns
+            None where it cannot tell.
+        self_judge: The settings of the starting checkpoint as a judge. They are used only without `verifier`.
+        weight: The size of the preference term, the paper's β. At 0 no verifier is loaded.
+        fade_steps: The weight falls to 0 in a straight line over this many training steps. With None it stays.
+        format_weight: What a completion loses for having no box, or for stopping at the length limit.
+        min_spread: Scores are divided by their deviation or by this, whichever is larger, so that noise is not
+            amplified.
+        only_ties: Whether to judge only the groups whose answers are all equally right.
+        gold: The column with the gold answer. None takes the first of answer, solution, ground_truth, final_answer and
+            gold.
+        reference: A column with a reference solution to show to the verifier.
+        settle_unknown: Whether the verifier says if an answer matches a gold that the rules cannot read.
+        group_size: Completions for each prompt. Needed only where no trainer says it.
+        advantage_epsilon: For a trainer that cannot be inspected, and divides by a group's deviation plus this. For
+            AsyncGRPOTrainer it is 1e-8.
+
+    Example:
+        ```python
+        from trl import GRPOTrainer
+        from verifier_rl import Verifier, VerifierReward
+
+        reward = VerifierReward(Verifier("Qwen/Qwen3-8B", rubric="math"), weight=0.1)
+        GRPOTrainer("Qwen/Qwen3-0.6B", reward_funcs=reward, train_dataset=dataset).train()
+        ```
     """
 
     def __init__(
         self,
         verifier: RankingVerifier | None = None,
         *,
-        correctness: Callable[..., Any] | None = None,
+        correctness: Correctness | None = None,
         self_judge: VerifierConfig = VerifierConfig(rubric="math"),
-        **settings: Any,
+        weight: float = GroupRewardConfig.weight,
+        fade_steps: int | None = GroupRewardConfig.fade_steps,
+        format_weight: float = GroupRewardConfig.format_weight,
+        min_spread: float = GroupRewardConfig.min_spread,
+        only_ties: bool = GroupRewardConfig.only_ties,
+        gold: str | None = GroupRewardConfig.gold,
+        reference: str | None = GroupRewardConfig.reference,
+        settle_unknown: bool = GroupRewardConfig.settle_unknown,
+        group_size: int | None = GroupRewardConfig.group_size,
+        advantage_epsilon: float | None = GroupRewardConfig.advantage_epsilon,
     ) -> None:
-        for name in settings:
-            check_choice("setting", name, [field.name for field in fields(GroupRewardConfig)])
-        self.config = GroupRewardConfig(**settings)
-        for method in ("rank", "score")[: 1 + self.config.settle_unknown]:
+        self.config = GroupRewardConfig(
+            weight=weight,
+            fade_steps=fade_steps,
+            format_weight=format_weight,
+            min_spread=min_spread,
+            only_ties=only_ties,
+            gold=gold,
+            reference=reference,
+            settle_unknown=settle_unknown,
+            group_size=group_size,
+            advantage_epsilon=advantage_epsilon,
+        )
+        needed_methods = ("rank", "score") if settle_unknown else ("rank",)
+        for method in needed_methods:
             if verifier is not None and not callable(getattr(verifier, method, None)):
                 raise TypeError(f"The verifier needs a {method} method, such as Verifier's: got {verifier!r}")
         self.__name__ = "verifier_reward"
         self.verifier, self._correctness, self._self_judge = verifier, correctness, self_judge
         self._parts: Sequence[str] = PARTS
-        self._judges: weakref.WeakKeyDictionary[Any, RankingVerifier] = weakref.WeakKeyDictionary()
+        self._judges: weakref.WeakKeyDictionary[object, RankingVerifier] = weakref.WeakKeyDictionary()
         self._failed_batches, self._has_worked = 0, False
 
     def parts(self) -> list[VerifierReward]:
@@ -67,61 +117,64 @@ class VerifierReward:
                 part.config = replace(self.config, weight=0, settle_unknown=settles)
         return parts
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **keywords: Any) -> list[float]:
+    def __call__(self, prompts: Sequence[Chat], completions: Sequence[Chat], **keywords: Any) -> list[float]:
+        """Returns each completion's reward. `keywords` are the data set's columns, and the hooks that TRL passes."""
         if not len(completions):
             return []
-        host, config = TrainerContext(keywords), _faded(self.config, keywords.get("trainer_state"))
+        context = TrainerContext(keywords)
+        config = _faded(self.config, keywords.get("trainer_state"))
         keywords |= {"prompts": prompts, "completions": completions}
-        # A group may be split across ranks, so every rank sees all rows, and then judges every n-th group.
-        by_rank = host.on_every_rank(lambda: read_rows(host, config, self._correctness, keywords))
-        rows = [row for some in by_rank for row in some]
-        size = host.group_size(config, [text_of(row.task) for row in rows])
-        groups = [rows[start : start + size] for start in range(0, len(rows), size)]
-        mine = groups[host.rank :: host.ranks]
-        shares = host.on_every_rank(lambda: judge_groups(mine, self._verifier(host, size), config))
-        verdicts = [shares[n % host.ranks].verdicts[n // host.ranks] for n in range(len(groups))]
+        # A group may be split across ranks, so every rank sees all completions, and then judges every n-th group.
+        by_rank = context.on_every_rank(lambda: check_completions(context, config, self._correctness, keywords))
+        batch = list(chain.from_iterable(by_rank))
+        size = context.group_size(config, [text_of(completion.task) for completion in batch])
+        groups = [batch[start : start + size] for start in range(0, len(batch), size)]
+        own_groups = groups[context.rank :: context.ranks]
+        rank_results = context.on_every_rank(lambda: judge_groups(own_groups, self._verifier(context, size), config))
+        verdicts = [rank_results[n % context.ranks].verdicts[n // context.ranks] for n in range(len(groups))]
         self._count_failures(verdicts)
 
+        well_formed = np.array([[completion.well_formed for completion in group] for group in groups])
         terms = {
             "correctness": np.array([_fill_unknown(verdict.correct) for verdict in verdicts]),
-            "format": config.format_weight * (np.array([[row.well_formed for row in group] for group in groups]) - 1.0),
+            "format": config.format_weight * (well_formed - 1.0),
             "preference": config.weight * np.array([verdict.preference for verdict in verdicts]),
         }
         rewards = np.sum([terms[name] for name in self._parts], axis=0)
         if size > 1:
-            rewards = host.cancel_group_scaling(
-                self, config, rewards, [verdict.all_equally_correct for verdict in verdicts]
-            )
-        start = sum(map(len, by_rank[: host.rank]))
+            all_equally_correct = [verdict.all_equally_correct for verdict in verdicts]
+            rewards = context.cancel_group_scaling(self, config, rewards, all_equally_correct)
+        start = sum(map(len, by_rank[: context.rank]))
         local = slice(start, start + len(completions))
         if log_extra := keywords.get("log_extra"):
             for name in self._parts:
                 log_extra(name, terms[name].ravel()[local].tolist())
         if log_metric := keywords.get("log_metric"):
-            for name, value in self._metrics(terms, groups, verdicts, shares).items():
+            for name, value in self._metrics(terms, groups, verdicts, rank_results).items():
                 if value is not None:
                     log_metric(f"verifier/{name}", float(value))
         return list(rewards.ravel()[local].tolist())
 
-    def judge_of(self, trainer: Any) -> RankingVerifier | None:
+    def judge_of(self, trainer: object) -> RankingVerifier | None:
         """The verifier that judges for this trainer, once there is one."""
         return self._judges.get(trainer, self.verifier)
 
-    def _verifier(self, host: TrainerContext, size: int) -> RankingVerifier | None:
-        if not ((self.config.weight and size > 1) or self.config.settle_unknown):
+    def _verifier(self, context: TrainerContext, size: int) -> RankingVerifier | None:
+        ranks_groups = self.config.weight and size > 1
+        if not ranks_groups and not self.config.settle_unknown:
             return None
         if self.verifier is not None:
             return self.verifier
-        if host.trainer is None:
+        if context.trainer is None:
             raise ValueError(
                 "No trainer's policy is at hand to judge. Pass a verifier: VerifierReward(Verifier('org/model'))"
             )
-        if host.trainer not in self._judges:
+        if context.trainer not in self._judges:
             from verifier_rl.trainers.grpo.self_judge import starting_checkpoint
 
-            self._judges[host.trainer] = starting_checkpoint(host.trainer, self._self_judge)
+            self._judges[context.trainer] = starting_checkpoint(context.trainer, self._self_judge)
             self._failed_batches, self._has_worked = 0, False
-        return self._judges[host.trainer]
+        return self._judges[context.trainer]
 
     def _count_failures(self, verdicts: list[Verdict]) -> None:
         """A batch fails when most of its judged groups do. Every rank counts the same, so all stop together."""
@@ -135,7 +188,8 @@ class VerifierReward:
         self._has_worked |= worked > 0
         if failures or worked:
             self._failed_batches = self._failed_batches + 1 if len(failures) > worked else 0
-        if failures and self._failed_batches >= (_FAILED_BATCHES if self._has_worked else _FIRST_FAILED_BATCHES):
+        limit = _FAILED_BATCHES if self._has_worked else _FIRST_FAILED_BATCHES
+        if failures and self._failed_batches >= limit:
             raise VerifierError(f"The verifier failed in {self._failed_batches} batches in a row: {failures[-1]}")
 
     def _metrics(
@@ -143,36 +197,16 @@ class VerifierReward:
         terms: dict[str, Floats],
         groups: list[list[Completion]],
         verdicts: list[Verdict],
-        shares: list[RankResult],
-    ) -> dict[str, float | None]:
-        correct = np.array([verdict.correct for verdict in verdicts])
-        metrics: dict[str, float | None] = {}
+        rank_results: list[RankResult],
+    ) -> Metrics:
+        metrics: Metrics = {}
         if "correctness" in self._parts:
-            metrics["correctness"] = mean_or_none(correct[~np.isnan(correct)])
-            metrics["unknown_groups"] = int(np.isnan(correct).all(axis=1).sum())
+            metrics |= correctness_metrics(verdicts)
         if "format" in self._parts:
-            metrics["format"] = mean_or_none([row.well_formed for group in groups for row in group])
-        if "preference" not in self._parts or not self.config.weight:
-            return metrics
-        preference, scores = terms["preference"], [v.scores for v in verdicts if v.scores is not None]
-        flat = np.ptp(terms["correctness"] + terms["format"], axis=1) == 0
-        mixed = [not verdict.all_equally_correct and verdict.scores is not None for verdict in verdicts]
-        lengths = np.array([[row.length for row in group] for group in groups])
-        usage = {name: sum(share.usage[name] for share in shares) for name in shares[0].usage}
-        return metrics | {
-            "preference": np.abs(preference).mean(),
-            "score": mean_or_none([group.mean() for group in scores]),
-            "score_spread": mean_or_none([group.std() for group in scores]),
-            "failed_groups": sum(verdict.failure is not None for verdict in verdicts),
-            "rescued_share": mean_or_none(np.ptp(preference[flat], axis=1) > 0),
-            "correlation_with_correctness": _within_groups(preference[mixed], terms["correctness"][mixed]),
-            "correlation_with_length": _within_groups(preference, lengths),
-            "letter_mass": Usage(**usage).letter_mass,
-            **{
-                name: usage.get(name)
-                for name in ("comparisons", "prompt_tokens", "computed_tokens", "generated_tokens")
-            },
-        }
+            metrics |= format_metrics(groups)
+        if "preference" in self._parts and self.config.weight:
+            metrics |= preference_metrics(terms, groups, verdicts) | usage_metrics(rank_results)
+        return metrics
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_judges"}
@@ -181,7 +215,7 @@ class VerifierReward:
         vars(self).update(state, _judges=weakref.WeakKeyDictionary())
 
 
-def _faded(config: GroupRewardConfig, state: Any) -> GroupRewardConfig:
+def _faded(config: GroupRewardConfig, state: object) -> GroupRewardConfig:
     if config.fade_steps is None:
         return config
     if not hasattr(state, "global_step"):
@@ -193,10 +227,6 @@ def _fill_unknown(correct: Floats) -> Floats:
     """An unknown outcome gets the group's mean, which is no advantage and no disadvantage."""
     unknown = np.isnan(correct)
     return np.where(unknown, mean_or_none(correct[~unknown]) or 0.0, correct)
-
-
-def _within_groups(x: Floats, y: Floats) -> float | None:
-    return correlation(*((values - values.mean(axis=1, keepdims=True)).ravel() for values in (x, y)))
 
 
 verifier_reward = VerifierReward()

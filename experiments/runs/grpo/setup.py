@@ -11,7 +11,7 @@ from verifier_rl.rewards.storage import cached
 from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.experiments.runs.grpo import sums
 from verifier_rl.experiments.runs.controls import RandomRanker
-from verifier_rl.rewards.groups.rows import GOLD_COLUMNS
+from verifier_rl.rewards.groups.completions import GOLD_COLUMNS
 from verifier_rl.rewards.data.tables import TASK_COLUMNS, read_table
 
 Rows = list[dict[str, Any]]

@@ -33,7 +33,8 @@ def call(reward, completions, prompt="p", **columns):
 def test_a_wrong_answer_never_outranks_a_right_one(size, others):
     scores = [0.0, 1.0, *np.resize(others, size - 2)]
     texts = [f"{n} {WRONG if n else RIGHT}" for n in range(size)]
-    rewards, _ = call(VerifierReward(Ranker(lambda text: scores[int(text.split()[0])])), texts)
+    rewards, logged = call(VerifierReward(Ranker(lambda text: scores[int(text.split()[0])])), texts)
+    assert (logged["failed_groups"], rewards[0] < 1, rewards[1] > 0) == (0, True, True)
     assert rewards[0] - 0.1 > max(rewards[1:])
 
 

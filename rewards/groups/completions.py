@@ -11,9 +11,12 @@ import numpy as np
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.rewards.answers.checking import check_answers, readable
 from verifier_rl.rewards.answers.latex import after_thinking, gold_answer, last_box
-from verifier_rl.rewards.groups.transcripts import read_completion, read_prompt
+from verifier_rl.rewards.groups.transcripts import Task, read_completion, read_prompt
 
 GOLD_COLUMNS = ("answer", "solution", "ground_truth", "final_answer", "gold")
+
+type Correctness = Callable[..., float | None] | Callable[..., Sequence[float | None]]
+"""Either `f(response, gold)`, like `check_answer`, or a TRL reward function. None means unknown."""
 
 
 class Generation(Protocol):
@@ -28,7 +31,9 @@ class Generation(Protocol):
 
 @dataclass(frozen=True)
 class Completion:
-    task: Any
+    """One completion, with its task and what the rules say of it."""
+
+    task: Task
     shown: str
     """The completion as the verifier sees it."""
     length: int
@@ -40,20 +45,21 @@ class Completion:
     gold_unreadable: bool = False
 
 
-def read_rows(
-    host: Generation, config: GroupRewardConfig, correctness: Callable[..., Any] | None, keywords: dict[str, Any]
+def check_completions(
+    context: Generation, config: GroupRewardConfig, correctness: Correctness | None, keywords: dict[str, Any]
 ) -> list[Completion]:
-    """One rank's completions. With no gold and no `correctness`, all are equally right and well formed."""
+    """Applies the rules to one rank's completions. With no gold and no `correctness`, all tie and are well formed."""
     prompts, completions = keywords["prompts"], keywords["completions"]
     count = len(completions)
     _column(keywords, "prompts", count)
-    chat_thinks = not all(isinstance(prompt, str) for prompt in prompts) and host.chat_opens_thinking()
+    chat_thinks = not all(isinstance(prompt, str) for prompt in prompts) and context.chat_opens_thinking()
     opened = [prompt.rstrip().endswith("<think>") if isinstance(prompt, str) else chat_thinks for prompt in prompts]
-    shown, finals = zip(*map(read_completion, completions, opened, strict=True), strict=True)
+    transcripts = list(map(read_completion, completions, opened, strict=True))
+    shown = [text for text, _ in transcripts]
+    finals = [final for _, final in transcripts]
     ids = keywords.get("completion_ids") or [None] * count
-    tasks = list(
-        map(read_prompt, prompts, keywords.get("images") or keywords.get("image") or [None] * count, strict=True)
-    )
+    images = keywords.get("images") or keywords.get("image") or [None] * count
+    tasks = list(map(read_prompt, prompts, images, strict=True))
     if config.reference is not None:
         tasks = list(map(_with_reference, tasks, _column(keywords, config.reference, count), strict=True))
 
@@ -70,24 +76,24 @@ def read_rows(
             'alone. If another column holds the gold answer, name it: VerifierReward(..., gold="column")',
             stacklevel=1,
         )
-        return [Completion(tasks[row], shown[row], len(ids[row] or shown[row]), 0.0, True) for row in range(count)]
+        return [
+            Completion(tasks[n], shown[n], len(ids[n] or shown[n]), correct=0.0, well_formed=True) for n in range(count)
+        ]
 
-    rows = []
+    checked = []
     for task, text, final, tokens, gold, verdict in zip(tasks, shown, finals, ids, golds, verdicts, strict=True):
         given, expected = last_box(after_thinking(final)), gold_answer(gold)
         unreadable = by_rules and not readable(gold)
-        rows.append(
-            Completion(
-                task,
-                text,
-                len(tokens or text),
-                (0.0 if unreadable and expected and not given else np.nan) if verdict is None else float(verdict),
-                host.stopped(tokens) and (given is not None or not by_rules),
-                (expected, given) if unreadable and verdict is None and expected and given else None,
-                unreadable,
-            )
-        )
-    return rows
+        correct, dispute = np.nan, None
+        if verdict is not None:
+            correct = float(verdict)
+        elif unreadable and expected and given:
+            dispute = (expected, given)
+        elif unreadable and expected:  # A missing answer is wrong, whatever the gold means.
+            correct = 0.0
+        well_formed = context.stopped(tokens) and (given is not None or not by_rules)
+        checked.append(Completion(task, text, len(tokens or text), correct, well_formed, dispute, unreadable))
+    return checked
 
 
 def _column(keywords: dict[str, Any], name: str, count: int) -> Sequence[Any]:
@@ -99,7 +105,7 @@ def _column(keywords: dict[str, Any], name: str, count: int) -> Sequence[Any]:
     return values
 
 
-def _with_reference(task: Any, reference: Any) -> Any:
+def _with_reference(task: Task, reference: object) -> Task:
     if not reference:
         return task
     note = f"Reference solution, which the candidates did not see:\n{reference}"
@@ -107,8 +113,8 @@ def _with_reference(task: Any, reference: Any) -> Any:
 
 
 def _ask_user(
-    correctness: Callable[..., Any], finals: Sequence[str], golds: Sequence[Any], keywords: dict[str, Any]
-) -> list[Any]:
+    correctness: Callable[..., Any], finals: Sequence[str], golds: Sequence[object], keywords: dict[str, Any]
+) -> Sequence[float | None]:
     """It is either a TRL reward function, or like `check_answer`."""
     if "completions" in inspect.signature(correctness).parameters:
         return list(correctness(**keywords))
