@@ -70,7 +70,7 @@ class DaemonExecutor(Executor):
 
 
 def _drain(jobs: _Jobs) -> list[_Job]:
-    taken = []
+    taken: list[_Job] = []
     while True:
         try:
             job = jobs.get_nowait()

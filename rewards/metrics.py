@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 
 def correlation(x: ArrayLike, y: ArrayLike) -> float | None:
+    """Pearson's correlation, or None if either side is constant."""
     a, b = np.asarray(x, float), np.asarray(y, float)
     return float(np.corrcoef(a, b)[0, 1]) if len(a) > 1 and np.ptp(a) and np.ptp(b) else None
 
@@ -28,5 +29,6 @@ def auroc(scores: ArrayLike, good: ArrayLike) -> float | None:
 
 
 def mean_or_none(values: ArrayLike) -> float | None:
+    """The mean, or None of no values."""
     array = np.asarray(values, float)
     return float(array.mean()) if array.size else None

@@ -20,7 +20,10 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     finally:
-        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink(missing_ok=True)
 
 
 def cached(path: Path, settings: object, make: Callable[[Path], object]) -> Path:
@@ -35,12 +38,14 @@ def cached(path: Path, settings: object, make: Callable[[Path], object]) -> Path
     return path
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
+    """Writes the value as JSON, whole or not at all. NaN and infinity are refused."""
     with replacing(path) as partial:
         partial.write_text(json.dumps(value, indent=1, allow_nan=False, default=str) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
+    """Reads a JSON object, whose `format_version` must be `version`."""
     try:
         stored: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
@@ -50,5 +55,6 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 
 
 def check_version(source: object, found: object, known: int) -> None:
+    """Refuses a file whose format version is not the known one."""
     if found != known:
         raise ValueError(f"{source} has format version {found}, and this verifier-rl reads only version {known}")

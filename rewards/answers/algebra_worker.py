@@ -7,7 +7,6 @@ import signal
 import sys
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, grader, parse, verify
@@ -20,12 +19,12 @@ _EXTRACTION = LatexExtractionConfig(
 
 
 @lru_cache(maxsize=4096)
-def _parse(latex: str) -> Any:
+def _parse(latex: str) -> sympy.Basic | sympy.MatrixBase | None:
     found = parse(f"\\boxed{{{latex}}}", [_EXTRACTION], "no_fallback", "first_match", parsing_timeout=None)
     return found[0] if found else None
 
 
-def _clearly_differ(a: Any, b: Any) -> bool:
+def _clearly_differ(a: sympy.Basic, b: sympy.Basic) -> bool:
     """Whether two expressions differ, relative to their size, at one arbitrary point."""
     try:
         symbols = sorted(a.free_symbols | b.free_symbols, key=str)
@@ -55,6 +54,7 @@ def _answer(given: str | None, expected: str) -> bytes:
 
 
 def main() -> None:
+    """Answers the pairs on standard input, until it closes."""
     replies = os.dup(1)
     os.dup2(2, 1)  # Whatever a library prints stays out of the replies.
     logging.disable(logging.CRITICAL)

@@ -15,9 +15,23 @@ _IN_BASE = re.compile(r"(-?[\dA-Z.]*\d[\dA-Z.]*)_\{?(\d+)\}?")
 
 
 def check_answer(response: str, gold: object) -> bool | None:
-    """Whether the last box after the thinking holds the gold answer. None if the gold cannot be read.
+    r"""Whether the last box after the thinking holds the gold answer.
 
     It works from any thread or process, and a comparison that passes a hard time limit counts as wrong.
+
+    Args:
+        response: The model's whole text.
+        gold: A number, a bare answer, a worked solution with a box, or one that ends in GSM8K's `#### answer`.
+
+    Returns:
+        True or False, or None if the gold cannot be read.
+
+    Example:
+        ```python
+        from verifier_rl.rewards import check_answer
+
+        assert check_answer(r"So it is \boxed{0.5}.", r"\frac{1}{2}")
+        ```
     """
     if not isinstance(response, str):
         raise TypeError(f"The response must be text, not {type(response).__name__}")
@@ -37,6 +51,7 @@ def check_answers(responses: Sequence[str], golds: Sequence[object]) -> list[boo
 
 
 def readable(gold: object) -> bool:
+    """Whether the rules can compare answers with this gold."""
     return check_answer("", gold) is not None
 
 
@@ -47,8 +62,9 @@ def _readable(expected: str) -> bool:
 
 def _same(given: str, expected: str) -> bool | None:
     if given == expected:
-        return bool(expected) or None
-    (bare_given, ours_percent), (bare_expected, theirs_percent) = _PERCENT.subn("", given), _PERCENT.subn("", expected)
+        return True if expected else None
+    bare_given, ours_percent = _PERCENT.subn("", given)
+    bare_expected, theirs_percent = _PERCENT.subn("", expected)
     if ours_percent or theirs_percent:  # 10% is 0.1, and also the answer 10 to "what percentage?".
         hundredth = r"\frac{{{}}}{{100}}".format
         return _same(bare_given, bare_expected) or _same(
@@ -60,12 +76,11 @@ def _same(given: str, expected: str) -> bool | None:
     if ours or theirs:  # The problem names the base, so one side may leave it out.
         return (ours[0] if ours else given) == (theirs[0] if theirs else expected)
     a, b = _rational(given), _rational(expected)
-    if (
-        a is not None
-        and b is not None
-        and (a == b or ("." in given) == ("." in expected) or abs(a - b) > abs(b) / 1000)
-    ):
-        return a == b
+    if a is not None and b is not None:
+        # A decimal close to a fraction may be its rounding, which the algebra decides.
+        may_be_rounded = ("." in given) != ("." in expected) and 0 < abs(a - b) <= abs(b) / 1000
+        if not may_be_rounded:
+            return a == b
     return equivalent(given, expected)
 
 

@@ -67,7 +67,7 @@ def normalise(answer: str) -> str:
     text = re.sub("[₀-₉]+", lambda run: f"_{{{run.group()}}}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda c: r"\frac{" + unicodedata.normalize("NFKC", c[0]).replace("⁄", "}{") + "}", text)
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS).replace("**", "^")
-    text = re.sub("[α-ω]", lambda c: f"\\{unicodedata.name(c.group()).split()[-1].lower().replace('md', 'mbd')} ", text)
+    text = re.sub("[α-ω]", _greek_command, text)
     text = _PLAIN_WORDS.sub(lambda m: m[1] or "\\" + ("infty" if m[2].startswith("inf") else m[2]) + " ", text)
     while (root := _brace_root(text)) != text:
         text = root
@@ -79,6 +79,11 @@ def normalise(answer: str) -> str:
     text = re.sub(r"^\\text\w*\{ ?(\(?[A-Z]\)?(?:, ?\(?[A-Z]\)?)+) ?\}$", r"\1", text)  # Several choices.
     unit = _UNIT.search(text)
     return text[: unit.start()] if unit and not _NOT_A_UNIT.search(unit["text"] or unit["plain"]) else text
+
+
+def _greek_command(letter: re.Match[str]) -> str:
+    name = unicodedata.name(letter.group()).split()[-1].lower()
+    return "\\lambda " if name == "lamda" else f"\\{name} "  # Unicode spells it without the b.
 
 
 def _brace_root(text: str) -> str:

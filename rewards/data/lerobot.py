@@ -15,16 +15,18 @@ from verifier_rl.configs.checks import check_choice
 from verifier_rl.rewards.data.video import frames_at, shrink
 from verifier_rl.rewards.progress.shaping import evenly_spaced
 from verifier_rl.rewards.rollouts import Rollout
+from verifier_rl.rewards.scoring.evidence import Frame
 
 _SUCCESS = ("next.success", "success", "is_success")
 
 
 def is_lerobot(path: Path) -> bool:
+    """Whether the folder is a LeRobot data set."""
     return (path / "meta" / "info.json").is_file()
 
 
 def read_lerobot(root: Path, count: int | None, camera: str | None) -> Iterator[Rollout]:
-    """`camera` defaults to the first that is not on the wrist."""
+    """Each episode, with at most `count` frames. `camera` defaults to the first that is not on the wrist."""
     try:
         yield from _episodes(root, count, camera)
     except (KeyError, json.JSONDecodeError, pyarrow.ArrowException) as error:
@@ -73,7 +75,7 @@ def _video_file(root: Path, info: dict[str, Any], camera: str, episode: dict[str
     return root / name
 
 
-def _stored_images(data: Any, camera: str, episode: int, steps: list[int]) -> list[Any]:
+def _stored_images(data: pyarrow.dataset.Dataset, camera: str, episode: int, steps: list[int]) -> list[Frame]:
     column = pyarrow.dataset.field
     rows = data.to_table(
         [camera, "frame_index"], (column("episode_index") == episode) & column("frame_index").isin(steps)

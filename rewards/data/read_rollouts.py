@@ -25,13 +25,17 @@ _OUTCOME = re.compile(
 
 
 def rollout_files(path: Path) -> list[Path]:
-    """Hidden files, such as those that macOS leaves beside each real one, are passed over."""
+    """The .npz files and videos at or below the path.
+
+    Hidden files, such as those that macOS leaves beside each real one, are passed over.
+    """
     found = [path] if path.is_file() else sorted(path.rglob("*"))
     hidden = {file for file in found if any(part.startswith(".") for part in file.relative_to(path).parts)}
     return [file for file in found if file.suffix.lower() in SUFFIXES and file not in hidden]
 
 
 def holds_rollouts(path: Path) -> bool:
+    """Whether the path is, or holds, anything that `read_rollouts` reads."""
     return is_lerobot(path) or bool(rollout_files(path))
 
 
@@ -94,7 +98,10 @@ def _read_file(file: Path, count: int | None) -> Rollout:
 def _outcome_in_name(file: Path) -> bool | None:
     """From a word such as success or fail in the file's name, or else in its folder's."""
     for name in (file.stem, file.parent.name):
-        outcomes = {(not word[1]) == (word[2] != "false") for word in _OUTCOME.finditer(name.lower())}
+        outcomes = set()
+        for failure_word, flag in _OUTCOME.findall(name.lower()):
+            says_success = not failure_word
+            outcomes.add(not says_success if flag == "false" else says_success)
         if outcomes:
             return outcomes.pop() if len(outcomes) == 1 else None
     return None

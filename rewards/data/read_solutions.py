@@ -1,7 +1,6 @@
 """Read solutions, with whatever labels they have, and group them by problem."""
 
 from pathlib import Path
-from typing import Any
 
 from verifier_rl.rewards.data.solutions import Problem, Solution
 from verifier_rl.rewards.data.tables import TASK_COLUMNS, Record, read_table
@@ -63,5 +62,8 @@ def _stepwise(record: Record, column: str, labelled: bool) -> Solution:
     return Solution("\n\n".join(steps), first < 0, steps, first)
 
 
-def _text(value: Any) -> str:
-    return read_completion(value, False)[0] if isinstance(value, list) else "" if value is None else str(value)
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        shown, _ = read_completion(value, thinking_open=False)
+        return shown
+    return "" if value is None else str(value)

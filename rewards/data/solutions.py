@@ -13,6 +13,8 @@ from verifier_rl.configs.fit import Combine
 
 @dataclass(frozen=True)
 class Solution:
+    """One attempt at a problem, with whatever labels it has."""
+
     text: str
     correct: bool | None = None
     steps: tuple[str, ...] = ()
@@ -22,6 +24,8 @@ class Solution:
 
 @dataclass(frozen=True)
 class Problem:
+    """A task and the attempts at it."""
+
     task: str
     solutions: tuple[Solution, ...]
 

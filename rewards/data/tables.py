@@ -4,6 +4,7 @@ import ast
 import csv
 import io
 import json
+import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _BOOLEANS = {
 class Record(dict[str, Any]):
     """One row, with lower-case column names. Empty cells are absent."""
 
-    def __init__(self, cells: Any, place: str) -> None:
+    def __init__(self, cells: object, place: str) -> None:
         if not isinstance(cells, dict):
             raise ValueError(f"{place}: expected named columns, not {cells!r:.60}")
         self.place, self.columns = place, [_column_name(name) for name in cells]
@@ -34,9 +35,11 @@ class Record(dict[str, Any]):
         )
 
     def first(self, names: Collection[str]) -> str | None:
+        """The first of these columns that has a value, or None."""
         return next((name for name in names if name in self), None)
 
     def require(self, names: Collection[str]) -> str:
+        """The first of these columns that has a value. It is an error if none has."""
         if (name := self.first(names)) is None:
             raise self.error(f"it needs a value in one of the columns {', '.join(names)}; it has {', '.join(self)}")
         return name
@@ -54,12 +57,14 @@ class Record(dict[str, Any]):
             raise self.error(f"{name} must be a list, not {value!r:.60}")
         return value
 
-    def boolean(self, value: Any) -> bool:
+    def boolean(self, value: object) -> bool:
+        """Reads a cell as true or false, in any of its usual spellings."""
         if (flag := _BOOLEANS.get(str(value).strip().lower())) is None:
             raise self.error(f"{value!r:.60} is neither true nor false")
         return flag
 
     def error(self, cause: str) -> ValueError:
+        """An error to raise, which names this row's place in its file."""
         return ValueError(f"{self.place}: {cause}")
 
 
@@ -163,5 +168,7 @@ def _column_name(name: str) -> str:
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
-def _empty(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and cell != cell)
+def _empty(cell: object) -> bool:
+    return (
+        cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and math.isnan(cell))
+    )

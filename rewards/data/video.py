@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import imageio_ffmpeg
 import numpy as np
@@ -20,7 +19,7 @@ _EVERY_FRAME = ("-fps_mode", "passthrough")
 """Each stored frame once, whatever its duration."""
 
 
-def shrink(frame: Any) -> Frame:
+def shrink(frame: Frame | PIL.Image.Image) -> Frame:
     """RGB, and no larger than a verifier shows by default."""
     image = (frame if isinstance(frame, PIL.Image.Image) else PIL.Image.fromarray(frame)).convert("RGB")
     image.thumbnail((VerifierConfig.image_size,) * 2)
@@ -41,10 +40,14 @@ def read_video(path: Path, count: int | None) -> tuple[list[int], Frame]:
 
 
 def frames_at(path: Path, indices: Collection[int]) -> dict[int, Frame]:
-    """ffmpeg drops the others, since turning a frame into RGB costs more than decoding it."""
+    """The frames at these indices.
+
+    ffmpeg drops the others, since turning a frame into RGB costs more than decoding it.
+    """
     wanted = sorted(set(indices))
     with _naming(path), tempfile.TemporaryDirectory() as folder:
-        (script := Path(folder, "filter")).write_text(f"select='{_is_among(wanted)}'")
+        script = Path(folder, "filter")
+        script.write_text(f"select='{_is_among(wanted)}'")
         frames = _decode(path, "-/vf", str(script), "-frames:v", str(len(wanted)))
         found = [shrink(PIL.Image.frombytes("RGB", size, data)) for size, data in frames]
     if len(found) < len(wanted):
@@ -60,7 +63,7 @@ def _is_among(indices: list[int]) -> str:
     return f"if(lt(n,{indices[half]}),{_is_among(indices[:half])},{_is_among(indices[half:])})"
 
 
-def _decode(path: Path, *options: str) -> Any:
+def _decode(path: Path, *options: str) -> Iterator[tuple[tuple[int, int], bytes]]:
     """An absolute path is never taken for an option or a URL."""
     with closing(imageio_ffmpeg.read_frames(str(path.resolve()), output_params=[*_EVERY_FRAME, *options])) as stream:
         size = next(stream)["size"]

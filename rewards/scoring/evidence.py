@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -22,6 +21,7 @@ class Image:
     height: int
 
     def pil(self) -> PIL.Image.Image:
+        """The same pixels as a PIL image."""
         return PIL.Image.frombytes("RGB", (self.width, self.height), self.data)
 
 
@@ -30,13 +30,14 @@ type Content = tuple[Part, ...]
 type Evidence = str | Frame | PIL.Image.Image | Sequence[str | Frame | PIL.Image.Image]
 
 
-def as_content(value: Any, name: str, image_size: int) -> Content:
+def as_content(value: object, name: str, image_size: int) -> Content:
     """Read a string, an image, or a list or stack of those."""
     several = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 4
-    return tuple(_as_part(part, name, image_size) for part in (value if several else [value]))
+    parts = value if several and isinstance(value, Iterable) else [value]
+    return tuple(_as_part(part, name, image_size) for part in parts)
 
 
-def as_contents(values: Any, name: str, image_size: int) -> list[Content]:
+def as_contents(values: object, name: str, image_size: int) -> list[Content]:
     """Read the candidates of a group or the steps of an attempt."""
     one_image = isinstance(values, np.ndarray) and values.ndim == 3 and values.shape[-1] in (1, 3, 4)
     if isinstance(values, str | bytes | dict | set) or one_image or not isinstance(values, Iterable):
@@ -48,6 +49,7 @@ def as_contents(values: Any, name: str, image_size: int) -> list[Content]:
 
 
 def has_image(content: Content) -> bool:
+    """Whether any part is an image."""
     return any(isinstance(part, Image) for part in content)
 
 
@@ -62,7 +64,7 @@ def digest(*contents: Content) -> int:
     return int.from_bytes(state.digest())
 
 
-def _as_part(value: Any, name: str, image_size: int) -> Part:
+def _as_part(value: object, name: str, image_size: int) -> Part:
     if isinstance(value, str):
         return value.encode(errors="replace").decode()  # A lone surrogate would stop the tokenizer.
     if isinstance(value, Image):

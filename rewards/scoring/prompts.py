@@ -43,6 +43,7 @@ class Query:
 
     @property
     def slots(self) -> tuple[str, ...]:
+        """The names of the tags in which the model gives its grades."""
         return ("score_A", "score_B") if self.kind == "compare" else ("score",)
 
     def evidence(self) -> Content:

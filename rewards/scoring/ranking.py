@@ -15,6 +15,8 @@ MAX_CANDIDATES = 1024
 
 @dataclass(frozen=True)
 class Ranking:
+    """The result of a tournament among one group's candidates."""
+
     scores: list[float]
     """One per candidate, in [0, 1]. Compare them within a group only."""
     comparisons: int
@@ -37,7 +39,7 @@ class _Group:
 
 
 def rank_groups(scorer: Scorer, inputs: Sequence[tuple[Content, list[Content]]]) -> list[Ranking | VerifierError]:
-    """In waves, so that the prompts held at once do not grow with the batch."""
+    """Ranks each (task, candidates). It goes in waves, so that the prompts held at once do not grow with the batch."""
     largest = max((len(candidates) for _, candidates in inputs), default=1)
     if largest > MAX_CANDIDATES:
         raise ValueError(f"A group holds at most {MAX_CANDIDATES} candidates, not {largest}")
@@ -56,12 +58,12 @@ def _rank_wave(scorer: Scorer, inputs: Sequence[tuple[Content, list[Content]]]) 
         going = [group for group in contests if group.error is None]
         _play(scorer, [(g, tournament.pivot_pairs(len(g.players), g.outcomes, config.pivots)) for g in going])
 
-    read_out = tournament.strengths if config.readout == "strengths" else tournament.win_rates
+    readout = tournament.strengths if config.readout == "strengths" else tournament.win_rates
     alone = iter(scorer.score([Case("score", g.task, tuple(g.players)) for g in groups if len(g.players) == 1]))
     results: list[Ranking | VerifierError] = []
     for group in groups:
         count = len(group.players)
-        scores = group.error or (next(alone) if count == 1 else read_out(count, group.outcomes))
+        scores = group.error or (next(alone) if count == 1 else readout(count, group.outcomes))
         results.append(scores if isinstance(scores, VerifierError) else _ranking(group, scores))
     return results
 

@@ -24,6 +24,8 @@ class Case:
 
 
 class Scorer:
+    """Turns cases into queries for a back end, and its answers into scores. `rubric` None picks one for each case."""
+
     def __init__(self, backend: Backend, config: VerifierConfig, rubric: Rubric | None) -> None:
         self.backend, self.config, self._rubric = backend, config, rubric
         self._selected: dict[str, Rubric] = {}
@@ -33,7 +35,9 @@ class Scorer:
     ) -> list[Floats | VerifierError]:
         """Each case's score per slot. A case is unknown if any of its reads is."""
         config = self.config
-        repeats = config.repeats + config.repeats % 2 if both_orders else config.repeats
+        repeats = config.repeats
+        if both_orders and repeats % 2:
+            repeats += 1  # Repeats alternate the slot order.
         plans = [self._plan(case, repeats) for case in cases]
         distinct = list(dict.fromkeys(query for plan in plans for query, _ in plan))
         answers = dict(zip(distinct, self._ask(distinct, memory), strict=True))
@@ -41,6 +45,7 @@ class Scorer:
         return [_mean([(answers[query], swapped) for query, swapped in plan]) for plan in plans]
 
     def fits(self, cases: Sequence[Case]) -> list[bool]:
+        """Whether each case's longest prompt, and any analysis, fits the model's context."""
         longest = [max((query for query, _ in self._plan(case, 1)), key=lambda q: len(q.criterion)) for case in cases]
         return self.backend.fits(longest, self.config.analysis_tokens if self.config.analysis else 0)
 
@@ -51,7 +56,9 @@ class Scorer:
         for repeat in range(repeats):
             swapped = case.kind == "compare" and repeat % 2 == 1
             items = case.items[::-1] if swapped else case.items
-            sample = (repeat if config.temperature else 0) if config.analysis else None
+            sample = None
+            if config.analysis:
+                sample = repeat if config.temperature else 0  # Greedy analyses are all the same.
             for criterion in rubric.criteria.values():
                 query = Query(case.kind, case.task, items, rubric.guidance, criterion, config.granularity, sample)
                 plan.append((query, swapped))

@@ -27,7 +27,7 @@ def pivot_pairs(count: int, ring: Outcomes, pivots: int) -> list[Pair]:
 
 
 def win_rates(count: int, outcomes: Outcomes) -> Floats:
-    """Algorithm 1's read-out, w/c, with P(a beats b) = sigmoid(R_a − R_b)."""
+    """Algorithm 1's readout, w/c, with P(a beats b) = sigmoid(R_a − R_b)."""
     pairs, scores = np.array(list(outcomes)), np.array(list(outcomes.values()))
     wins = 1 / (1 + np.exp(scores[:, ::-1] - scores))
     return np.bincount(pairs.ravel(), wins.ravel(), count) / np.bincount(pairs.ravel(), minlength=count)

@@ -42,6 +42,8 @@ def test_strengths_recover_the_differences_despite_slot_bias(values, bias, sched
     scores = np.array(Verifier(NumberBackend(bias), schedule=schedule).rank("t", [str(v) for v in values]).scores)
     assert ((scores >= 0) & (scores <= 1)).all()
     assert (np.sign(scores[:, None] - scores) == np.sign(np.array(values)[:, None] - values)).all()
+    if scores.min() > 1e-9 and scores.max() < 1 - 1e-9:  # Otherwise they were shrunk to fit.
+        assert scores - scores[0] == pytest.approx(np.array(values) - values[0], abs=1e-9)
 
 
 @given(qualities, st.randoms(), st.sampled_from(["strengths", "wins"]))
@@ -80,7 +82,7 @@ def test_all_groups_share_one_batch_per_round_and_a_failure_stays_in_its_group()
     good, bad = Verifier(backend).rank_many([("a", ["0.1", "0.9", "0.5", "0.2"]), ("b", ["0.1", "down", "0.3"])])
     assert good.best == 1
     assert isinstance(bad, VerifierError)
-    assert len([batch for batch in backend.batches if batch]) == 2
+    assert [{query.task for query in batch} for batch in backend.batches if batch] == [{("a",), ("b",)}, {("a",)}]
 
 
 def test_compare_cancels_slot_bias():

@@ -99,12 +99,12 @@ class Pass:
 class _TreeRecurrence(torch.nn.Module):
     """Linear attention obeys no mask, so each node runs alone, from a copy of its parent's state."""
 
-    def __init__(self, mixer: Any, config: Any) -> None:
+    def __init__(self, mixer: Any, config: transformers.PreTrainedConfig) -> None:
         super().__init__()
         self.mixer, self.cache = mixer, transformers.DynamicCache(config=config)
         self.empty = self.cache.layers[mixer.layer_idx]
 
-    def forward(self, hidden_states: Tensor, **_: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, **_: object) -> Tensor:
         current, layer = _current.get(), self.mixer.layer_idx
         outputs = []
         for node, tokens in zip(current.nodes, hidden_states.split(current.sizes, dim=1), strict=True):
@@ -116,7 +116,7 @@ class _TreeRecurrence(torch.nn.Module):
 
 
 class _AtReadTokens(torch.nn.Module):
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: torch.nn.Module) -> None:
         super().__init__()
         self.inner = inner
 
@@ -126,10 +126,10 @@ class _AtReadTokens(torch.nn.Module):
 
 
 @contextmanager
-def tree_mixing(decoder: Any, current: Pass) -> Iterator[None]:
+def tree_mixing(decoder: transformers.PreTrainedModel, current: Pass) -> Iterator[None]:
     """Run the decoder on a pass. It is put back afterwards, since a trainer may share it."""
     config = decoder.config
-    swaps: list[tuple[Any, str, torch.nn.Module]] = [
+    swaps: list[tuple[torch.nn.Module, str, torch.nn.Module]] = [
         (layer, "linear_attn", _TreeRecurrence(layer.linear_attn, config))
         for layer in getattr(decoder, "layers", ())
         if hasattr(layer, "linear_attn")
@@ -152,7 +152,7 @@ def tree_mixing(decoder: Any, current: Pass) -> Iterator[None]:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     for feature in ("softcap", "s_aux", "position_bias"):
         if options.get(feature) is not None:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from verifier_rl.configs.verifier import LETTERS
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
 from verifier_rl.rewards.backends.local.compatibility import check_against_plain, context_length
 from verifier_rl.rewards.backends.local.engine import Engine, Trunk, retry_on_oom
+from verifier_rl.rewards.backends.local.loading import Processor
 from verifier_rl.rewards.backends.local.tokens import PromptTokens
 from verifier_rl.rewards.backends.local.tree import Piece
 from verifier_rl.rewards.backends.local.vision import vision_of
@@ -27,23 +29,28 @@ _HELD_PASSES = 8
 
 
 class LocalBackend:
-    """`frozen` is entered around every use of the model; a LoRA policy passes what turns its adapter off."""
+    """Runs a transformers model in this process, and computes what prompts share only once.
+
+    `frozen` is entered around every use of the model; a LoRA policy passes what turns its adapter off.
+    """
 
     def __init__(
         self,
-        model: Any,
-        processor: Any,
+        model: PreTrainedModel,
+        processor: Processor,
         *,
         batch_tokens: int | None = None,
         usage: Usage | None = None,
-        frozen: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        frozen: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         vision = vision_of(model, processor)
-        self.model, self.usage, self.context = model, usage or Usage(), context_length(model.config)
+        self.model = model
+        self.usage = usage or Usage()
+        self.context = context_length(model.config)
         self.tokens = PromptTokens(processor, vision)
         self.engine = Engine(model, vision, batch_tokens, self.usage)
         self._frozen, self._lock = frozen, threading.Lock()
-        self._head = model.get_output_embeddings()
+        self._output_layer = model.get_output_embeddings()
         letters = self.tokens.letters()
         self._letter_ids = torch.tensor(list(letters), device=model.device)
         self._to_levels = np.eye(len(LETTERS))[list(letters.values())]
@@ -66,6 +73,7 @@ class LocalBackend:
         }
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
+        """Each query's [slots, levels] letter probabilities, or an error if it overflows the context."""
         prompts = [self._prompt(query) for query in queries]
         slots = [
             [prompt + reply for reply in self.tokens.replies(q)] for q, prompt in zip(queries, prompts, strict=True)
@@ -79,7 +87,8 @@ class LocalBackend:
         def compute() -> Floats:
             trunk, left = self._trunk(queries[0], memory), np.flatnonzero(~done)
             for indices, hidden in self.engine.run([flat[index][len(trunk.pieces) :] for index in left], trunk):
-                table[left[indices]], done[left[indices]] = self._letters(hidden), True
+                table[left[indices]] = self._letters(hidden)
+                done[left[indices]] = True
             return table
 
         rows = iter(self.guarded(compute) if flat else ())
@@ -91,6 +100,7 @@ class LocalBackend:
     def write(
         self, queries: Sequence[Query], sampling: Sampling, memory: Memory | None = None
     ) -> list[str | VerifierError]:
+        """A sampled analysis for each query, or an error if it would overflow the context."""
         prompts = [self._prompt(query) for query in queries]
         results: list[str | VerifierError] = [self._overflow(prompt, sampling.max_tokens) or "" for prompt in prompts]
         todo = {index: prompt for index, prompt in enumerate(prompts) if not results[index]}
@@ -110,6 +120,7 @@ class LocalBackend:
         return results
 
     def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
+        """Whether each query, and `reserve` more tokens, fits the model's context."""
         return [not self._overflow(self._prompt(query) + self.tokens.replies(query)[0], reserve) for query in queries]
 
     def guarded[T](self, job: Callable[[], T]) -> T:
@@ -133,10 +144,12 @@ class LocalBackend:
 
     def _letters(self, hidden: Tensor) -> Floats:
         """Each level's share of the whole vocabulary's probability, with its spellings added up."""
-        logits = self._head(hidden).float()
+        logits = self._output_layer(hidden).float()
         # Half-precision logits are rounded to about 0.1, which would tie close scores.
-        exact = hidden.float() @ self._head.weight[self._letter_ids].float().T
-        logits[:, self._letter_ids] = exact if self._head.bias is None else exact + self._head.bias[self._letter_ids]
+        exact = hidden.float() @ self._output_layer.weight[self._letter_ids].float().T
+        if self._output_layer.bias is not None:
+            exact = exact + self._output_layer.bias[self._letter_ids]
+        logits[:, self._letter_ids] = exact
         probabilities: Floats = logits.log_softmax(-1)[:, self._letter_ids].cpu().double().exp().numpy()
         return probabilities @ self._to_levels
 
@@ -147,7 +160,7 @@ class LocalBackend:
         written: list[list[int]] = [[] for _ in sequences]
 
         def pick(indices: list[int], hidden: Tensor) -> list[int | None]:
-            logits = self._head(hidden).float()
+            logits = self._output_layer(hidden).float()
             if sampling.temperature:
                 cumulative = (logits / sampling.temperature).softmax(-1).cumsum(-1)
                 draws = cumulative.new_tensor([[rngs[index].random()] for index in indices]) * cumulative[:, -1:]
@@ -157,7 +170,8 @@ class LocalBackend:
             self.usage.generated_tokens += len(indices)
             following = []
             for index, token in zip(indices, tokens.tolist(), strict=True):
-                (ids := written[index]).append(token)
+                ids = written[index]
+                ids.append(token)
                 done = token in self._stops or len(ids) == sampling.max_tokens or "<score" in decode(ids[-6:])
                 following.append(None if done else token)
             return following

@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from verifier_rl.rewards.backends.local.engine import Engine, Trunk
 from verifier_rl.rewards.backends.local.tree import Piece
@@ -14,7 +14,8 @@ from verifier_rl.rewards.errors import VerifierError
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 
 
-def context_length(config: Any) -> int:
+def context_length(config: PreTrainedConfig) -> int:
+    """The most tokens that a prompt may hold."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     # LongRoPE switches frequencies by a pass's largest position, so one long prompt would change its neighbours.
@@ -23,7 +24,7 @@ def context_length(config: Any) -> int:
     return int(getattr(text, "max_position_embeddings", sys.maxsize))
 
 
-def check_against_plain(model: Any, engine: Engine, tokenize: Callable[[str], Piece]) -> None:
+def check_against_plain(model: PreTrainedModel, engine: Engine, tokenize: Callable[[str], Piece]) -> None:
     """The second branch of a small tree must give the logits of the model's own forward pass."""
     refusal = f"The in-process back end cannot run {model.config.model_type} models"
     if unknown := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:

@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.backends.local.attention import Pass, Past, tree_mixing
@@ -22,7 +24,13 @@ _KEEP_ALL = -1
 _SMALLEST_BUDGET = 64
 
 
-def retry_on_oom[T](runner: Any, job: Callable[[], T]) -> T:
+class Budgeted(Protocol):
+    """Runs a model on at most `budget` tokens at a time."""
+
+    budget: int
+
+
+def retry_on_oom[T](runner: Budgeted, job: Callable[[], T]) -> T:
     """When device memory runs out, halve the runner's `budget` and call the job again, to finish what is left."""
     while True:
         try:
@@ -43,7 +51,9 @@ class Trunk:
 
 
 class Engine:
-    def __init__(self, model: Any, vision: Vision | None, budget: int | None, usage: Usage) -> None:
+    """Runs sequences of pieces through a model's decoder as one prefix tree, `budget` tokens at a time."""
+
+    def __init__(self, model: PreTrainedModel, vision: Vision | None, budget: int | None, usage: Usage) -> None:
         self.decoder, self.device = model.get_decoder(), model.device
         self.vision, self.usage = vision, usage
         self.budget = budget or (1024 if self.device.type == "cpu" else 8192)
@@ -67,7 +77,8 @@ class Engine:
             trunk = Trunk()
         tip, past, nodes = trunk.tip, trunk.past, []
         for piece in self._within_budget(pieces[len(trunk.pieces) :]):
-            nodes.append(tip := Node(piece, tip))
+            tip = Node(piece, tip)
+            nodes.append(tip)
         for _, _, kept in self._passes(nodes, past, keep_all=True):
             past = kept
         if tip is not None:
@@ -112,7 +123,12 @@ class Engine:
         encoded: dict[Image, Tensor] = {}
         held: list[Node] = []
         for batch, following in pairwise([*batches(nodes, self.budget), []]):
-            next_leaf = _KEEP_ALL if keep_all else following[0].first if following else EVERY_LEAF
+            if keep_all:
+                next_leaf = _KEEP_ALL
+            elif following:
+                next_leaf = following[0].first
+            else:
+                next_leaf = EVERY_LEAF
             images = [node.piece.image for node in batch if node.piece.image]
             encoded |= self._encode([image for image in dict.fromkeys(images) if image not in encoded])
             current = Pass(batch, past, next_leaf, self.device, self.last_layer)
@@ -121,7 +137,8 @@ class Engine:
             uses.subtract(images)
             encoded = {image: tokens for image, tokens in encoded.items() if uses[image]}
             if not keep_all:
-                for node in (held := held + batch):
+                held += batch
+                for node in held:
                     if node.last <= next_leaf:
                         node.states.clear()
                 held = [node for node in held if node.states]
@@ -159,5 +176,5 @@ class Engine:
         hidden: Tensor = output.last_hidden_state[0, current.read]
         return hidden
 
-    def _tensor(self, array: Any) -> Tensor:
+    def _tensor(self, array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(self.device)

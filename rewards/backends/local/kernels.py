@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 _plain = ContextVar("plain", default=False)
 _LEAST_PRODUCT = 2**24
@@ -26,14 +27,13 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: fl
     return scaled_dot_product_attention(query, keys, values, mask, scale=scale)
 
 
-def fast_products(weight: Tensor) -> AbstractContextManager[Any]:
+def fast_products(weight: Tensor) -> AbstractContextManager[object]:
     """Within it, this thread's large float32 linear layers run on oneDNN, since MKL is half as fast on AMD's CPUs."""
-    wanted = weight.is_cpu and weight.dtype == torch.float32 and not (torch.is_grad_enabled() or _plain.get())
-    return (
-        _OneDnn()
-        if wanted and torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
-        else nullcontext()
-    )
+    available = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+    float32_on_cpu = weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if available and float32_on_cpu and not torch.is_grad_enabled() and not _plain.get():
+        return _OneDnn()
+    return nullcontext()
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def plain_products() -> Iterator[None]:
         _plain.reset(token)
 
 
-def fuse(decoder: Any) -> None:
+def fuse(decoder: PreTrainedModel) -> None:
     """Compile each layer's norms and MLP. Attention stays outside, where the tree's shapes change with every pass."""
     for name, module in decoder.layers.named_modules():
         if name.endswith(("norm", ".mlp")):
@@ -58,5 +58,5 @@ class _OneDnn(TorchFunctionMode):
         if func is linear and len(args) == 3 and not torch.compiler.is_compiling():
             inputs, weight, bias = args
             if inputs.dtype == weight.dtype == torch.float32 and inputs.numel() * len(weight) >= _LEAST_PRODUCT:
-                return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+                return linear(inputs.to_mkldnn(), weight, bias).to_dense()
         return func(*args, **(kwargs or {}))

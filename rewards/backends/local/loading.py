@@ -1,14 +1,15 @@
 """Load a transformers model with its tokenizer or processor."""
 
-from typing import Any
-
 import torch
 import transformers
 
 from verifier_rl.rewards.errors import VerifierError
 
+type Processor = transformers.ProcessorMixin | transformers.PreTrainedTokenizerBase
+"""A vision-language model's processor, or a text model's tokenizer."""
 
-def load_model(name: str, device: str = "auto", dtype: str = "auto") -> tuple[Any, Any]:
+
+def load_model(name: str, device: str = "auto", dtype: str = "auto") -> tuple[transformers.PreTrainedModel, Processor]:
     """The frozen model on its device, and its processor (a tokenizer for a text model)."""
     try:
         config = transformers.AutoConfig.from_pretrained(name)
@@ -19,11 +20,12 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto") -> tuple[An
     return load_weights(name, device, dtype), processor
 
 
-def load_weights(name: str, device: str = "auto", dtype: str = "auto") -> Any:
+def load_weights(name: str, device: str = "auto", dtype: str = "auto") -> transformers.PreTrainedModel:
+    """The frozen model on its device. A checkpoint that lacks weights is refused."""
     if device == "auto":
         device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     if dtype in ("auto", "fast"):
-        native = dtype == "fast" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+        native = dtype == "fast" and any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_tile"))
         dtype = "bfloat16" if native or device != "cpu" else "float32"
     try:
         sees = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from transformers import PreTrainedTokenizerBase
 
 from verifier_rl.configs.verifier import LETTERS
+from verifier_rl.rewards.backends.local.loading import Processor
 from verifier_rl.rewards.backends.local.tree import Piece
 from verifier_rl.rewards.backends.local.vision import FAMILIES, Vision
 from verifier_rl.rewards.errors import VerifierError
@@ -20,20 +22,25 @@ _PLACEHOLDER = "VERIFIER_RL_CONTENT"
 
 
 class PromptTokens:
-    def __init__(self, processor: Any, vision: Vision | None) -> None:
+    """Tokenizes the parts of a query, in one model's chat format."""
+
+    def __init__(self, processor: Processor, vision: Vision | None) -> None:
         self.tokenizer, self._vision = getattr(processor, "tokenizer", processor), vision
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         self._markup = _pieces_from(spec, "markup")
         # Without its added tokens, the tokenizer spells out any chat or image token in a user's or model's text.
         self.text = _pieces_from(spec | {"added_tokens": []}, "text")
-        head, tail = _chat_format(processor, self.tokenizer)
+        opening, closing = _chat_format(processor, self.tokenizer)
         # A space at the end of the template's text belongs to the next word's token.
-        self._head, self._first_space = head.rstrip(" "), head[len(head.rstrip(" ")) :]
-        self._tail, self._reply_space = tail.rstrip(" "), "" if tail.endswith("\n") else " "
+        self._opening = opening.rstrip(" ")
+        self._first_space = opening.removeprefix(self._opening)
+        self._closing = closing.rstrip(" ")
+        self._reply_space = "" if closing.endswith("\n") else " "
 
     def evidence(self, query: Query) -> list[Piece]:
+        """The start of the prompt: the chat's opening, the guidance, the task, and the candidates or steps."""
         intro, *parts = query.evidence()
-        pieces = [self._markup(self._head)] if self._head else []
+        pieces = [self._markup(self._opening)] if self._opening else []
         pieces.append(self.text(f"{self._first_space}{intro}"))
         for part in parts:
             pieces += [self.text(part)] if isinstance(part, str) else self._image(part)
@@ -41,7 +48,7 @@ class PromptTokens:
 
     def question(self, query: Query) -> list[Piece]:
         """The rest of the prompt, up to the model's turn."""
-        return [self.text(query.question()), self._markup(self._tail)]
+        return [self.text(query.question()), self._markup(self._closing)]
 
     def replies(self, query: Query) -> list[list[Piece]]:
         """For each slot, the model's turn up to the score."""
@@ -75,7 +82,7 @@ def _pieces_from(spec: dict[str, Any], kind: str) -> Callable[[str], Piece]:
     return piece
 
 
-def _chat_format(processor: Any, tokenizer: Any) -> tuple[str, str]:
+def _chat_format(processor: Processor, tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
     """The template's text before and after the user's message, with thinking off."""
     template = getattr(processor, "chat_template", None) or tokenizer.chat_template
     if not template:
@@ -88,5 +95,5 @@ def _chat_format(processor: Any, tokenizer: Any) -> tuple[str, str]:
         enable_thinking=False,
         tokenize=False,
     )
-    head, tail = text.split(_PLACEHOLDER)
-    return head, tail
+    opening, closing = text.split(_PLACEHOLDER)
+    return opening, closing

@@ -25,6 +25,7 @@ class Piece:
     """[3, tokens] rotary positions from the piece's start, where they do not simply count up."""
 
     def positions(self) -> Ints:
+        """[3, tokens] rotary positions from the piece's start."""
         return np.broadcast_to(np.arange(len(self.ids)), (3, len(self.ids))) if self.offsets is None else self.offsets
 
 

@@ -1,6 +1,7 @@
 """The prefix tree against the model's own processor and forward pass."""
 
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partialmethod
@@ -14,7 +15,7 @@ from verifier_rl import Verifier, VerifierError
 from verifier_rl.configs.verifier import LETTERS
 from verifier_rl.rewards.backends.base import Sampling
 from verifier_rl.rewards.backends.local.backend import LocalBackend
-from verifier_rl.rewards.backends.local.kernels import attention
+from verifier_rl.rewards.backends.local.kernels import attention, fast_products
 from verifier_rl.rewards.scoring.evidence import as_content
 from verifier_rl.rewards.scoring.prompts import Query
 
@@ -232,6 +233,17 @@ def test_bfloat16_attention_on_a_cpu_is_the_fused_kernels():
     )
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(512,), (1, 512), (2, 256)])
+def test_fast_products_equal_plain_ones(bias, shape):
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(256, 128, bias), torch.randn(*shape, 512)[..., ::2]
+    with torch.no_grad():
+        with fast_products(layer.weight):
+            fast = layer(inputs)
+        torch.testing.assert_close(fast, layer(inputs))
+
+
 def test_compiled_layers_give_the_same_scores(tmp_path, monkeypatch):
     """Traced as for any compiler, but run on torch's own operations, which needs no C++ compiler."""
     compile_, graphs = torch.nn.Module.compile, []
@@ -277,6 +289,13 @@ def test_a_pickle_holds_no_weights_and_finds_the_loaded_model(smollm):
 
 
 def test_threads_get_their_own_answers(backend):
-    verifier = Verifier(backend)
+    verifier, start = Verifier(backend), threading.Barrier(3, timeout=60)
+
+    def score_together(text):
+        start.wait()
+        return verifier.score("t", text)
+
+    alone = [verifier.score("t", text) for text in TEXTS]
+    assert len(set(alone)) == 3
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda text: verifier.score("t", text), TEXTS)) == [verifier.score("t", x) for x in TEXTS]
+        assert list(pool.map(score_together, TEXTS)) == alone
