@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.scoring.evidence import Floats
@@ -37,6 +37,7 @@ class Usage:
         return self.mass / self.reads if self.reads else None
 
     def since(self, earlier: Usage) -> Usage:
+        """The work done after `earlier`, a copy of these totals."""
         return Usage(**{name: value - getattr(earlier, name) for name, value in vars(self).items()})
 
 
@@ -49,6 +50,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Sampling:
+    """How analyses are sampled."""
+
     max_tokens: int
     temperature: float
     seeds: Sequence[int]
@@ -56,6 +59,8 @@ class Sampling:
 
 
 class Backend(Protocol):
+    """A model that gives letter distributions and writes analyses. It may also be `Closable`."""
+
     usage: Usage
 
     @property
@@ -75,3 +80,17 @@ class Backend(Protocol):
 
     def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
         """Whether each query, and `reserve` more tokens, fits the model's context."""
+
+
+@runtime_checkable
+class Closable(Protocol):
+    """A back end that holds threads or connections."""
+
+    def close(self) -> None:
+        """Releases them. A second call does nothing."""
+
+
+def close_backend(backend: Backend) -> None:
+    """Closes the back end, if it has anything to close."""
+    if isinstance(backend, Closable):
+        backend.close()

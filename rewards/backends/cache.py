@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from verifier_rl.rewards.backends.base import Backend, Memory, Sampling
+from verifier_rl.rewards.backends.base import Backend, Memory, Sampling, close_backend
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.scoring.evidence import Floats, digest
 from verifier_rl.rewards.scoring.letters import read_scores
@@ -25,10 +25,13 @@ _CHUNK = 1024
 
 
 class CachedBackend:
-    """Entries are keyed by a hash of the model's identity and the whole prompt, so the file holds neither."""
+    """Answers from a SQLite file what `inner` has answered before. Errors and unreadable scores are never stored.
+
+    Entries are keyed by a hash of the model's identity and the whole prompt, so the file holds neither.
+    """
 
     def __init__(self, inner: Backend, path: Path, min_mass: float) -> None:
-        self.inner, self.usage, self._path, self._min_mass = inner, inner.usage, path, min_mass
+        self.inner, self.usage, self.path, self.min_mass = inner, inner.usage, path, min_mass
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._connection() as database:
             database.execute("BEGIN IMMEDIATE")
@@ -44,11 +47,15 @@ class CachedBackend:
 
     @property
     def identity(self) -> dict[str, Any]:
+        """The inner back end's identity."""
         return self.inner.identity
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
-        def encode(reading: Floats) -> Any:
-            return None if isinstance(read_scores(reading, self._min_mass, False), VerifierError) else reading.tolist()
+        """Each query's letter probabilities, from the file or else from the model."""
+
+        def encode(reading: Floats) -> object:
+            unreadable = isinstance(read_scores(reading, self.min_mass, discrete=False), VerifierError)
+            return None if unreadable else reading.tolist()
 
         results = self._through(
             queries, [()] * len(queries), lambda some: self.inner.read([queries[n] for n in some], memory), encode
@@ -58,6 +65,8 @@ class CachedBackend:
     def write(
         self, queries: Sequence[Query], sampling: Sampling, memory: Memory | None = None
     ) -> list[str | VerifierError]:
+        """Each query's analysis, from the file or else from the model."""
+
         def compute(some: list[int]) -> list[str | VerifierError]:
             seeds = [sampling.seeds[n] for n in some]
             return self.inner.write([queries[n] for n in some], replace(sampling, seeds=seeds), memory)
@@ -67,14 +76,19 @@ class CachedBackend:
         )
 
     def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
+        """Whether each query fits the inner model's context."""
         return self.inner.fits(queries, reserve)
 
-    def _through(
+    def close(self) -> None:
+        """Closes the inner back end. The file is open only during a call."""
+        close_backend(self.inner)
+
+    def _through[T](
         self,
         queries: Sequence[Query],
-        settings: Sequence[Any],
-        compute: Callable[[list[int]], Sequence[Any]],
-        encode: Callable[[Any], Any],
+        settings: Sequence[object],
+        compute: Callable[[list[int]], Sequence[T | VerifierError]],
+        encode: Callable[[T], object],
     ) -> list[Any]:
         identity = json.dumps(self.identity, sort_keys=True)
         keys = [
@@ -85,7 +99,7 @@ class CachedBackend:
         ]
         with self._connection() as database:
             rows = [database.execute("SELECT value FROM entries WHERE key = ?", (key,)).fetchone() for key in keys]
-            results = [row and json.loads(row[0]) for row in rows]
+            results: list[Any] = [None if row is None else json.loads(row[0]) for row in rows]
         missing = [index for index, row in enumerate(rows) if row is None]
         self.usage.cache_hits += len(keys) - len(missing)
         for start in range(0, len(missing), _CHUNK):
@@ -102,11 +116,11 @@ class CachedBackend:
     def _connection(self) -> Iterator[sqlite3.Connection]:
         """A new one for each use, so that threads and forked processes never share one."""
         try:
-            with closing(sqlite3.connect(self._path, timeout=60)) as database:
+            with closing(sqlite3.connect(self.path, timeout=60)) as database:
                 yield database
         except (sqlite3.Error, json.JSONDecodeError) as error:
             raise FatalVerifierError(
-                f"The cache {self._path} cannot be used: {error}. Move it away to start a new one."
+                f"The cache {self.path} cannot be used: {error}. Move it away to start a new one."
             ) from error
 
 

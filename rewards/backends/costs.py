@@ -24,11 +24,14 @@ def rough_tokens(query: Query) -> int:
 
 
 class Meter:
+    """Adds each request to a `Usage`, and holds the cost below `max_cost`. Threads may share it."""
+
     def __init__(self, config: VerifierConfig, usage: Usage) -> None:
         self._config, self._usage = config, usage
         self._reserved, self._lock = 0.0, threading.Lock()
 
     def count(self, prompt: int, cached: int, generated: int) -> None:
+        """Counts one request, with its prompt tokens, those of them that were cached, and its generated tokens."""
         with self._lock:
             self._usage.requests += 1
             self._usage.prompt_tokens += prompt
@@ -64,6 +67,7 @@ class CountingBackend:
         self._meter = Meter(config, self.usage)
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
+        """Counts a request for each slot, and returns arbitrary distributions."""
         for query in queries:
             for _ in query.slots:
                 self._meter.count(rough_tokens(query), 0, 1)
@@ -72,9 +76,11 @@ class CountingBackend:
     def write(
         self, queries: Sequence[Query], sampling: Sampling, memory: Memory | None = None
     ) -> list[str | VerifierError]:
+        """Counts a request for each query, and returns filler as long as the longest analysis."""
         for query in queries:
             self._meter.count(rough_tokens(query), 0, sampling.max_tokens)
         return ["abc" * sampling.max_tokens] * len(queries)
 
     def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
+        """Says that every query fits."""
         return [True] * len(queries)

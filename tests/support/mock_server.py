@@ -24,15 +24,17 @@ class MockServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Handler)
         self.api, self.delay, self.context = api, delay, context
         self.fault, self.top, self.key, self.root = lambda n: None, None, None, "weights"
+        self.names = ["judge"]
         self.bodies, self.headers, self.spans = [], [], []
         self.lock, self.busy, self.most_busy = threading.Lock(), 0, 0
         self.url = f"http://127.0.0.1:{self.server_port}" + "/v1" * (api != "gemini")
         self.model = "gemini:gemini-2.5-flash" if api == "gemini" else "judge"
-        self.down = False
+        self.down, self.stopped = False, threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
         self.down = True
+        self.stopped.set()
         self.shutdown()
         self.server_close()
 
@@ -107,13 +109,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         card = {
-            "id": "judge",
             "owned_by": self.server.api,
             "root": self.server.root,
             "max_model_len": self.server.context,
         }
         if self.authorised():
-            self.reply(*((200, {"data": [card]}) if self.path == "/v1/models" else (404, {})))
+            self.reply(
+                *(
+                    (200, {"data": [card | {"id": name} for name in self.server.names]})
+                    if self.path == "/v1/models"
+                    else (404, {})
+                )
+            )
 
     def do_POST(self):
         server, began = self.server, time.monotonic()
@@ -132,11 +139,13 @@ class Handler(BaseHTTPRequestHandler):
                 server.bodies.append(body)
                 fault, server.busy = server.fault(len(server.bodies)), server.busy + 1
                 server.most_busy = max(server.most_busy, server.busy)
+            if fault == "hang":
+                server.stopped.wait()
             time.sleep(1 if fault == "slow" else server.delay)
             with server.lock:
                 server.busy -= 1
                 server.spans.append((began, time.monotonic(), body))
-            self.answer(*(route(body) if route and body.get("model", "judge") == "judge" else (404, {})), fault)
+            self.answer(*(route(body) if route and body.get("model", "judge") in server.names else (404, {})), fault)
 
     def answer(self, status, reply, fault):
         if isinstance(fault, int):

@@ -6,7 +6,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
 from verifier_rl.rewards.backends.costs import Meter, rough_tokens
 from verifier_rl.rewards.backends.remote.dispatch import Unavailable, dispatch
+from verifier_rl.rewards.background import DaemonExecutor
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.scoring.evidence import Content, Floats, Image
 from verifier_rl.rewards.scoring.prompts import Query, escape
@@ -30,25 +31,31 @@ class NoLogprobs(Exception):
 
 
 class RemoteBackend(ABC):
+    """A model behind an API. A subclass sends one request; this class sends batches of them, on daemon threads."""
+
     per_slot_cache = False
 
     def __init__(self, model: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
         self.model, self.config, self.usage, self._key = model, config, usage, key
         self.meter = Meter(config, usage)
-        self._pool = ThreadPoolExecutor(config.concurrency, "verifier-request")
+        self._pool = DaemonExecutor(config.concurrency, "verifier-request")
+        self._closed: Future[VerifierError] = Future()  # A future, so that a batch can wait for it beside its requests.
         self._salvaged: dict[Hashable, Any] = {}
         self._encoding, self._png = threading.Lock(), lru_cache(maxsize=512)(self._encode)
 
     @property
     def identity(self) -> dict[str, Any]:
+        """The model's name, its server, and what is added to each request."""
         return {"model": self.model, "base_url": self.config.base_url, "extra_body": self.config.extra_body}
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
+        """Each query's [slots, levels] letter probabilities, or the error of its request."""
         return self._send(queries, queries, lambda query, _: self._read(query)[:, : query.levels])
 
     def write(
         self, queries: Sequence[Query], sampling: Sampling, memory: Memory | None = None
     ) -> list[str | VerifierError]:
+        """A sampled analysis for each query, or the error of its request."""
         keys = [(query, seed, sampling.max_tokens) for query, seed in zip(queries, sampling.seeds, strict=True)]
         return self._send(queries, keys, lambda query, n: self._write(query, sampling, sampling.seeds[n] % 2**31))
 
@@ -56,7 +63,17 @@ class RemoteBackend(ABC):
         """Where the context is unknown, a prompt that overflows it is the server's to refuse."""
         return [True] * len(queries)
 
+    def close(self) -> None:
+        """Ends the threads and connections at once. Batches in flight, and later ones, fail."""
+        try:
+            self._closed.set_result(FatalVerifierError(f"The verifier of {self.model} is closed. Make a new one."))
+        except InvalidStateError:  # Closed before.
+            return
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._close_client()
+
     def png(self, image: Image) -> bytes:
+        """The image as a PNG file, encoded once for all the requests that show it."""
         with self._encoding:
             return self._png(image)
 
@@ -72,11 +89,16 @@ class RemoteBackend(ABC):
 
     def connect(self) -> object:
         """Called before each batch, to fail early."""
+        if self._closed.done():
+            raise self._closed.result()
         return None
 
     def reply_limit(self, query: Query) -> int:
         """Where a server cannot continue from a tag: room for the tags, and for an analysis that came back empty."""
         return _TAG_TOKENS + (self.config.analysis_tokens if query.sample is not None and not query.reply() else 0)
+
+    @abstractmethod
+    def _close_client(self) -> None: ...
 
     @abstractmethod
     def _read(self, query: Query) -> Floats:
@@ -103,6 +125,7 @@ class RemoteBackend(ABC):
                 self._pool,
                 self.config.concurrency,
                 self.per_slot_cache,
+                self._closed,
             )
             for index, answer in zip(todo, answers, strict=True):
                 results[index] = answer

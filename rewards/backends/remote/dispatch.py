@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from typing import Any
 
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.scoring.prompts import Query
@@ -39,9 +40,17 @@ def leaders(queries: Sequence[Query], per_slot_cache: bool) -> tuple[list[int], 
 
 
 def dispatch[T](
-    queries: Sequence[Query], send: Callable[[int], T], pool: Executor, width: int, per_slot_cache: bool
+    queries: Sequence[Query],
+    send: Callable[[int], T],
+    pool: Executor,
+    width: int,
+    per_slot_cache: bool,
+    closed: Future[VerifierError],
 ) -> list[T | VerifierError]:
-    """`send` each query's index. After a fatal error, or three unavailable in a row, nothing more is sent."""
+    """`send` each query's index. After a fatal error, or three unavailable in a row, nothing more is sent.
+
+    `closed` gets its result before the pool is shut down. That error then stands for every reply not yet in.
+    """
     order, after = leaders(queries, per_slot_cache)
     followers: dict[int | None, list[int]] = defaultdict(list)
     for place, index in enumerate(order):
@@ -54,13 +63,25 @@ def dispatch[T](
     while running or (ready and not stop):
         while ready and not stop and len(running) < width:
             index = order[heapq.heappop(ready)]
-            running[pool.submit(send, index)] = index
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            try:
+                running[pool.submit(send, index)] = index
+            except RuntimeError:
+                if not closed.done():
+                    raise
+        awaited: list[Future[Any]] = [*running, closed]
+        finished = wait(awaited, return_when=FIRST_COMPLETED).done
+        if closed.done():
+            stop = closed.result()
+            break
+        for future in finished:
             index = running.pop(future)
             try:
-                results[index], streak = future.result(), 0
+                results[index] = future.result()
+                streak = 0
             except VerifierError as error:
-                results[index], streak = error, streak + isinstance(error, Unavailable)
+                results[index] = error
+                if isinstance(error, Unavailable):
+                    streak += 1
                 if isinstance(error, FatalVerifierError) or (streak >= _OUTAGE and not stop):
                     stop = error
             for place in followers.pop(index, ()):

@@ -19,7 +19,10 @@ _DROPPED = ("RemoteProtocolError", "ReadError", "WriteError")
 
 
 class GeminiBackend(RemoteBackend):
-    """Gemini cannot continue from a tag, so it writes the tags, and the top 20 tokens after each are read."""
+    """A model on Google's Gemini API.
+
+    Gemini cannot continue from a tag, so it writes the tags, and the top 20 tokens after each are read.
+    """
 
     def __init__(self, model: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
         key = find_key(key, config.key_variable, () if config.base_url else ("GEMINI_API_KEY", "GOOGLE_API_KEY"))
@@ -36,21 +39,20 @@ class GeminiBackend(RemoteBackend):
         # With no key of ours, the SDK would take Google's from the environment.
         self._client = genai.Client(api_key=key or "none", vertexai=False, http_options=options)
 
+    def _close_client(self) -> None:
+        self._client.close()
+
     def _read(self, query: Query) -> Floats:
         candidate = self._generate(
             query, query.reply(), self.reply_limit(query), response_logprobs=True, logprobs=20
         ).candidates[0]
         if not (result := candidate.logprobs_result):
-            raise (
-                NoLogprobs
-                if candidate.content and candidate.content.parts
-                else ValueError(f"empty: {candidate.finish_reason}")
-            )
+            if candidate.content and candidate.content.parts:
+                raise NoLogprobs
+            raise ValueError(f"empty: {candidate.finish_reason}")
+        # A log-probability of zero is left out of the JSON.
         positions = [
-            (
-                chosen.token,
-                [(x.token, x.log_probability or 0.0) for x in top.candidates],
-            )  # A zero is left out of the JSON.
+            (chosen.token, [(x.token, x.log_probability or 0.0) for x in top.candidates])
             for chosen, top in zip(result.chosen_candidates, result.top_candidates, strict=True)
         ]
         return after_tags(positions, query.slots)
@@ -67,7 +69,8 @@ class GeminiBackend(RemoteBackend):
             for x in (*query.evidence(), query.question())
         ]
         contents: list[Any] = [types.UserContent(parts)]
-        contents += [types.ModelContent(analysis), types.UserContent(GRADE_NOW)] if analysis else []
+        if analysis:
+            contents += [types.ModelContent(analysis), types.UserContent(GRADE_NOW)]
         config = types.GenerateContentConfig(
             max_output_tokens=longest,
             # Only the 2.5 Flash models think by default and can be told not to.
@@ -76,7 +79,7 @@ class GeminiBackend(RemoteBackend):
             **settings,
         )
 
-        def request() -> tuple[Any, tuple[int | None, int | None, int | None]]:
+        def request() -> tuple[types.GenerateContentResponse, tuple[int | None, int | None, int | None]]:
             try:
                 reply = self._client.models.generate_content(model=self.model, contents=contents, config=config)
             except ValueError:  # A malformed reply, which the caller retries.

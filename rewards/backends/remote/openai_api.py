@@ -28,14 +28,17 @@ _TEMPLATE_TOKENS = 96
 
 
 class OpenAIBackend(RemoteBackend):
-    """The three open servers continue the model's turn from the score tag. Other APIs are asked to write the tags."""
+    """A model on an OpenAI-compatible API.
+
+    The three open servers continue the model's turn from the score tag. Other APIs are asked to write the tags.
+    """
 
     def __init__(self, model: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
         assert config.base_url is not None
-        self._own = urlsplit(config.base_url)[:2] == ("https", "api.openai.com")
-        key = find_key(key, config.key_variable, ["OPENAI_API_KEY"] * self._own)
+        self._is_openai = urlsplit(config.base_url)[:2] == ("https", "api.openai.com")
+        key = find_key(key, config.key_variable, ["OPENAI_API_KEY"] if self._is_openai else [])
         super().__init__(model, config, key, usage)
-        self._client = make_client(config, key, self._own)
+        self._client = make_client(config, key, self._is_openai)
         self._root = config.base_url.rstrip("/").removesuffix("/v1")
         self._extra = json.loads(config.extra_body or "{}")
         self._server: Server | None = None
@@ -43,10 +46,13 @@ class OpenAIBackend(RemoteBackend):
 
     @property
     def identity(self) -> dict[str, Any]:
-        server = self.connect()
+        """Also which server it is and what it says of its weights, which takes a request the first time."""
+        server = self._server or self.connect()
         return super().identity | {"api": server.api, "build": server.build}
 
     def connect(self) -> Server:
+        """Finds out, once, which server this is. A wrong URL, key or model fails here."""
+        super().connect()
         with self._connecting:
             self._server = self._server or self._probe()
             self.per_slot_cache = self._server.api == "llamacpp"
@@ -63,6 +69,9 @@ class OpenAIBackend(RemoteBackend):
             len(text.encode()) <= room or len(self._tokenize(server.api, server.model, text)) <= room for text in texts
         ]
 
+    def _close_client(self) -> None:
+        self._client.close()
+
     def _probe(self) -> Server:
         try:
             cards = list_models(self._client)
@@ -75,7 +84,8 @@ class OpenAIBackend(RemoteBackend):
         if api != "openai":
             return np.array([self._read_slot(query, slot) for slot in query.slots])
         messages = self._messages(query, query.reply())
-        messages += [{"role": "user", "content": GRADE_NOW}] if query.reply() else []
+        if query.reply():
+            messages.append({"role": "user", "content": GRADE_NOW})
         choice = self._chat(query, self.reply_limit(query), messages=messages, logprobs=True, top_logprobs=20)
         return after_tags(_positions(choice), query.slots)
 
@@ -85,7 +95,7 @@ class OpenAIBackend(RemoteBackend):
         # SGLang scales logprobs by the temperature, so it stays at 1.
         request = {"messages": messages, "logprobs": True, "temperature": 1, **_CONTINUE}
 
-        def top(**fields: Any) -> Floats:
+        def top(**fields: object) -> Floats:
             choice = self._chat(query, 1, add_generation_prompt=False, **request, **fields)
             return letter_probabilities(_positions(choice)[0][1])
 
@@ -106,7 +116,8 @@ class OpenAIBackend(RemoteBackend):
 
     def _write(self, query: Query, sampling: Sampling, seed: int) -> str:
         request: dict[str, Any] = {"messages": self._messages(query, ""), "seed": seed}
-        request |= {} if sampling.temperature == 1 and self._own else {"temperature": sampling.temperature}
+        if sampling.temperature != 1 or not self._is_openai:
+            request["temperature"] = sampling.temperature
         if self.connect().api != "openai":
             request |= {"stop": ["<score"], **_NO_THINKING}
         message = self._chat(query, sampling.max_tokens, **request)["message"]
@@ -126,8 +137,8 @@ class OpenAIBackend(RemoteBackend):
         user = {"role": "user", "content": blocks if len(blocks) > 1 else blocks[0]["text"]}
         return [user, {"role": "assistant", "content": reply}] if reply else [user]
 
-    def _chat(self, query: Query, longest: int, **request: Any) -> dict[str, Any]:
-        limit = "max_completion_tokens" if self._own else "max_tokens"
+    def _chat(self, query: Query, longest: int, **request: object) -> dict[str, Any]:
+        limit = "max_completion_tokens" if self._is_openai else "max_tokens"
         body = {"model": self.connect().model, limit: longest, **request, **self._extra}
         choice: dict[str, Any] = self._charged(
             query, longest, lambda: _with_counts(self._post("/chat/completions", body))
@@ -150,7 +161,7 @@ class OpenAIBackend(RemoteBackend):
         raise failure  # Outside the handler, since the SDK's error holds the request and its key.
 
 
-def _with_counts(reply: Any) -> tuple[Any, tuple[int | None, int | None, int | None]]:
+def _with_counts(reply: dict[str, Any]) -> tuple[dict[str, Any], tuple[int | None, int | None, int | None]]:
     usage = reply.get("usage") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return reply, (usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))

@@ -16,16 +16,19 @@ _OPEN_SERVERS = ("vllm", "sglang", "llamacpp")
 
 @dataclass(frozen=True)
 class Server:
+    """What a server says of itself: its kind, its name for the model, and the model's context length."""
+
     api: str
     model: str
     context: int | None
-    build: Any
+    build: list[object]
     """What its model list says about the weights."""
     letters: dict[int, int]
     """The level of each token id that spells a letter."""
 
 
 def make_client(config: VerifierConfig, key: str | None, is_openai: bool) -> openai.OpenAI:
+    """An SDK client for `base_url`. It sends OpenAI's settings from the environment only to OpenAI."""
     headers: dict[str, Any] = {}
     if not is_openai:  # The SDK reads these from the environment, where they are meant for OpenAI alone.
         custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
@@ -54,6 +57,7 @@ def list_models(client: openai.OpenAI) -> list[dict[str, Any]]:
 def identify(
     model: str, config: VerifierConfig, cards: list[dict[str, Any]], tokenize: Callable[[str, str, str], list[int]]
 ) -> Server:
+    """Works out the server from its model list, `cards`. `tokenize(api, model, text)` asks it for token ids."""
     api: str = config.api
     if api == "auto":
         api = cards[0]["owned_by"] if cards and cards[0].get("owned_by") in _OPEN_SERVERS else "openai"

@@ -7,7 +7,10 @@ import math
 import os
 import pickle
 import random
+import subprocess
+import sys
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,6 +102,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_is_unknown_and_never_cache
     sent = len(server.bodies)
     server.fault = lambda n: fault if n == sent + 1 else None
     assert verifier.score("t", "0.3") == pytest.approx(0.3)
+    assert len(server.bodies) >= sent + 2
 
 
 def test_with_a_fifth_of_requests_failing_no_score_is_lost_or_invented(serve):
@@ -206,7 +210,8 @@ def test_keys_go_only_where_they_were_given_and_never_into_text(serve, api, monk
     monkeypatch.setenv("MY_KEY", "right-secret")
     for settings in ({"api_key": "right-secret"}, {"key_variable": "MY_KEY"}):
         verifier = client(server, cache=tmp_path / "cache", **settings)
-        verifier.score("t", str(len(str(settings)) / 100))
+        verifier.score(str(list(settings)), "0.3")
+        assert verifier.usage.requests == 1
         kept = pickle.dumps(verifier) + repr((verifier.config, verifier.backend.identity)).encode()
         assert b"secret" not in kept + b"".join(file.read_bytes() for file in tmp_path.iterdir())
     wrong = "-".join(["wrong", "secret"])
@@ -232,3 +237,61 @@ def test_cost_is_estimated_counted_and_capped(serve):
     with pytest.raises(VerifierError, match="spending cap"):
         VerifierReward(capped)(prompts=["p"] * 4, completions=candidates, answer=["1"] * 4)
     assert 0 < capped.usage.cost <= 1e-3
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("api", ["vllm", "gemini"])
+def test_closing_ends_the_threads_and_connections_of_the_model_and_the_analyst(serve, tmp_path, api):
+    reader, analyst = serve(api), serve(api)
+    before = set(threading.enumerate())
+    with client(reader, analyst=analyst.model, analyst_url=analyst.url, cache=tmp_path / "cache") as verifier:
+        verifier.score("t", "0.3")
+        started = set(threading.enumerate()) - before  # The mock has a thread for each open connection.
+        assert sum(thread.name.startswith("verifier-request") for thread in started) == 2 < len(started)
+    wait_until(lambda: not any(thread.is_alive() for thread in started))
+    verifier.close()
+    with pytest.raises(VerifierError, match="is closed"):
+        verifier.score("t", "0.4")
+
+
+@pytest.mark.parametrize("api", ["vllm", "gemini"])
+def test_closing_ends_a_batch_that_waits_for_a_hung_server(serve, api):
+    server = serve(api)
+    server.fault = lambda n: "hang"
+    verifier = client(server, concurrency=2, timeout=30, retries=0)
+    with ThreadPoolExecutor(1) as pool:
+        batch = pool.submit(verifier.score_many, [(task, "0.3") for task in "abcd"])
+        wait_until(lambda: server.busy == 2)
+        verifier.close()
+        assert ["is closed" in str(result) for result in batch.result(timeout=5)] == [True] * 4
+
+
+EXIT_MID_BATCH = """
+import sys, threading
+from verifier_rl import Verifier
+
+verifier = Verifier(sys.argv[1], base_url=sys.argv[2])
+threading.Thread(target=verifier.score_many, args=([(task, "0.3") for task in "ab"],), daemon=True).start()
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("api", ["vllm", "gemini"])
+def test_a_process_exits_while_its_requests_hang(serve, api):
+    server = serve(api)
+    server.fault = lambda n: "hang"
+    with subprocess.Popen(
+        [sys.executable, "-c", EXIT_MID_BATCH, server.model, server.url], stdin=subprocess.PIPE
+    ) as child:
+        try:
+            wait_until(lambda: server.busy == 2)
+            child.stdin.close()
+            assert child.wait(timeout=5) == 0
+        finally:
+            child.kill()

@@ -12,7 +12,7 @@ import PIL.Image
 import pytest
 import torch
 
-from verifier_rl import Verifier, VerifierReward, verifier_reward
+from verifier_rl import Verifier, VerifierConfig, VerifierReward, verifier_reward
 
 from support import tiny, trl_harness
 from support.fakes import Ranker
@@ -117,6 +117,16 @@ def test_the_default_judge_is_the_frozen_starting_checkpoint(tmp_path, source):
     shared = judge.backend.model.lm_head.weight is trainer.model.lm_head.weight
     assert shared == (source == "lora")
     assert trainer.state.log_history[0]["verifier/comparisons"] >= 4
+
+
+def test_the_self_judge_has_one_cache_and_says_that_it_loads_no_other_model(tmp_path):
+    reward = VerifierReward(self_judge=VerifierConfig(model="another", cache=str(tmp_path / "cache")))
+    trainer = make_trainer(tmp_path, reward, ROWS, padded("2222"))
+    with pytest.warns(UserWarning, match="model and base_url are not used"):
+        trainer.train()
+    judge = reward.judge_of(trainer)
+    assert judge.score("t", "c") == judge.score("t", "c")
+    assert (judge.usage.cache_hits, type(judge.backend.inner).__name__) == (1, "LocalBackend")
 
 
 def test_a_vision_policy_judges_its_own_image_prompts(tmp_path):
