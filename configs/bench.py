@@ -29,6 +29,8 @@ Job = Literal[
 
 @dataclass(frozen=True)
 class BenchConfig:
+    """Which benchmarks run, on which models and at what sizes."""
+
     jobs: tuple[Job, ...] = tuple(job for job in get_args(Job) if job != "peer")
     text_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     vision_model: str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

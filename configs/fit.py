@@ -19,7 +19,7 @@ class FitConfig:
     """How a small model is adapted."""
 
     method: Method = "readout"
-    """A linear read-out of the frozen model, or that and a LoRA adapter."""
+    """readout fits a linear head on the frozen model. lora trains a LoRA adapter with that head."""
     loss: Loss = "bradley-terry"
     """For outcome labels. Bradley–Terry needs problems with right and wrong answers, and otherwise gives way."""
     combine: Combine = "min"

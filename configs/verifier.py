@@ -17,7 +17,26 @@ Precision = Literal["auto", "fast", "float32", "bfloat16", "float16"]
 
 @dataclass(frozen=True)
 class VerifierConfig:
-    """Which model judges, and how its scores are read."""
+    """Which model judges, and how its scores are read.
+
+    Each field is also an argument of `Verifier`, a flag of the commands, and a key of a preset's `[verifier]` table.
+    Most uses need only these few. Every field is described where it is defined.
+
+    Args:
+        model: A Hub id or a folder; with base_url, the name that the server knows; or gemini:NAME.
+        rubric: general, math, robot, code, or a TOML file. Unset: robot for progress over frames, otherwise general.
+        analysis: Let the model write an analysis before the score is read.
+        cache: A SQLite file that keeps every read, across runs and processes.
+        base_url: An OpenAI-compatible API, such as http://localhost:8000/v1.
+
+    Example:
+        ```python
+        from verifier_rl import Verifier, VerifierConfig
+
+        config = VerifierConfig(model="Qwen/Qwen3-8B", rubric="math", analysis=True)
+        verifier = Verifier.from_config(config)
+        ```
+    """
 
     model: str | None = None
     """A Hub id or a folder; with base_url, the name that the server knows; or gemini:NAME."""

@@ -1,33 +1,41 @@
 """The `verifier-rl` command."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Union
 
 import tyro
+from tyro.conf import subcommand
 
 from verifier_rl.configs.checks import check_choice
-from verifier_rl.configs.presets import PRESETS, load_preset
+from verifier_rl.configs.presets import PRESETS, Preset, load_preset
 from verifier_rl.experiments import commands
-from verifier_rl.experiments.commands import Flat
+from verifier_rl.experiments.commands import Compare, Train
 from verifier_rl.rewards.errors import VerifierError
 
-_NAMES = ("demo", "train", "compare", "report", "audit", "fit", "rank", "progress", "relabel", "bench")
+_PRESET_HELP = f"train and compare take a preset: your own TOML file, or one of {', '.join(PRESETS)}."
+
+
+@dataclass(frozen=True)
+class _OnPreset[T]:
+    """Holds the choice of a preset, so that tyro's error messages have a name for it."""
+
+    preset: Annotated[T, tyro.conf.arg(name="")]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    """Run the command that `arguments` name, which default to this process's. A mistake exits with one line."""
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        if name in ("-h", "--help"):
-            lines = [f"  {name:10}{getattr(commands, name).__doc__.splitlines()[0]}" for name in _NAMES]
-            print("usage: verifier-rl COMMAND [--help]", *lines, f"presets: {', '.join(PRESETS)}", sep="\n")
-            return
-        check_choice("command", name, _NAMES)
-        if name in ("train", "compare"):
-            _with_preset(name, rest)
-        else:
-            tyro.cli(getattr(commands, name), args=rest, prog=f"verifier-rl {name}")
+        subcommands = _subcommands(_presets(words))
+        if not words[0].startswith("-"):
+            check_choice("command", words[0], subcommands)
+        # tyro calls the commands that are functions, and returns those that take a preset.
+        command = tyro.cli(_one_of(subcommands), args=words, prog="verifier-rl", description=_PRESET_HELP)
+        if command is not None:
+            command.preset.run()
     except (ValueError, OSError, ModuleNotFoundError, VerifierError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
@@ -35,30 +43,39 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _with_preset(name: str, arguments: list[str]) -> None:
-    """The preset gives the flags their types and their defaults."""
-    if not arguments or arguments[0].startswith("-"):
-        print(f"usage: verifier-rl {name} PRESET [--help]\n{getattr(commands, name).__doc__}")
-        print(f"PRESET is a TOML file, or one of: {', '.join(PRESETS)}")
-        sys.exit(0 if {"-h", "--help"} & set(arguments) else 2)
-    preset, folder = load_preset(arguments[0]), Path("runs", name, Path(arguments[0]).stem)
+def _presets(words: Sequence[str]) -> dict[str, Preset]:
+    """The built-in presets, and the file that the command line names in place of one."""
+    match words:
+        case ["train" | "compare", name, *_] if not name.startswith("-"):
+            return {each: load_preset(each) for each in (*PRESETS, name)}
+    return {each: load_preset(each) for each in PRESETS}
 
-    def train(config: Any = preset.run, out: Path = folder) -> None:
-        commands.train(config, out)
 
-    def compare(
-        config: Any = preset.run,
-        out: Path = folder,
-        arms: tuple[str, ...] = preset.arms,
-        seeds: tuple[int, ...] = preset.seeds,
-        workers: int | None = None,
-        slurm: str | None = None,
-    ) -> None:
-        commands.compare(config, out, arms, seeds, workers, slurm)
+def _subcommands(presets: Mapping[str, Preset]) -> dict[str, object]:
+    """Each command as a type for tyro. Below `train` and `compare` is a subcommand for each preset."""
+    train, compare = {}, {}
+    for name, preset in presets.items():
+        stem = Path(name).stem
+        train[name] = _with_defaults(name, Train(preset.run, Path("runs/train", stem)))
+        compare[name] = _with_defaults(name, Compare(preset.run, Path("runs/compare", stem), preset.arms, preset.seeds))
+    subcommands: dict[str, object] = {
+        "train": Annotated[_OnPreset[_one_of(train)], subcommand("train", description=Train.__doc__)],
+        "compare": Annotated[_OnPreset[_one_of(compare)], subcommand("compare", description=Compare.__doc__)],
+    }
+    for function in commands.FUNCTIONS:
+        subcommands[function.__name__] = Annotated[object, subcommand(function.__name__, constructor=function)]
+    return subcommands
 
-    command: Any = train if name == "train" else compare
-    command.__annotations__["config"], command.__doc__ = Flat[type(preset.run)], getattr(commands, name).__doc__  # type: ignore[misc]
-    tyro.cli(command, args=arguments[1:], prog=f"verifier-rl {name} {arguments[0]}")
+
+def _with_defaults(name: str, command: Train[Any] | Compare[Any]) -> object:
+    """A subcommand whose flags are the fields of the command's kind of run, and whose defaults are its values."""
+    description = f"{type(command.config).__doc__} Each flag defaults to the value in {name}."
+    kind = type(command)[type(command.config)]  # type: ignore[index]
+    return Annotated[kind, subcommand(name, default=command, description=description, prefix_name=False)]
+
+
+def _one_of(subcommands: Mapping[str, object]) -> Any:
+    return Union[*subcommands.values()]
 
 
 if __name__ == "__main__":

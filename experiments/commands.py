@@ -1,9 +1,12 @@
-"""The commands. Each signature is its command line, and each imports what it needs only when it runs."""
+"""The commands. Their arguments or fields are their flags, and each imports what it needs only when it runs."""
 
 import json
 import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 from tyro.conf import Positional
@@ -14,7 +17,14 @@ from verifier_rl.configs.presets import Run
 from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.configs.verifier import VerifierConfig
 
+if TYPE_CHECKING:
+    from verifier_rl.experiments.compare.summary import Summary
+    from verifier_rl.rewards.verifier import Verifier
+
 type Flat[T] = Annotated[T, tyro.conf.arg(name="")]
+"""Settings whose flags have no prefix."""
+type _Line = tuple[Mapping[str, object], Mapping[str, object] | Exception]
+"""What a line of output is about, and its result."""
 
 
 def demo(out: Path = Path("runs/demo"), steps: int = 10_000) -> None:
@@ -24,27 +34,47 @@ def demo(out: Path = Path("runs/demo"), steps: int = 10_000) -> None:
     run_demo(out, steps)
 
 
-def train(config: Run, out: Path) -> None:
+@dataclass(frozen=True)
+class Train[R: Run]:
     """One run of a preset. Any field can be set by a flag, and a run that was stopped resumes."""
-    from verifier_rl.experiments import runs
 
-    curve = runs.train(config, out)["curve"]
-    if curve:
-        print(f"Success went from {curve[0]['success']:.3f} to {curve[-1]['success']:.3f}. The record is in {out}.")
+    config: Flat[R]
+    out: Path
+    """The run's folder."""
+
+    def run(self) -> None:
+        """Train, and print how success changed."""
+        from verifier_rl.experiments.runs import train
+
+        curve = train(self.config, self.out)["curve"]
+        if curve:
+            first, last = curve[0]["success"], curve[-1]["success"]
+            print(f"Success went from {first:.3f} to {last:.3f}. The record is in {self.out}.")
 
 
-def compare(
-    config: Run, out: Path, arms: tuple[str, ...], seeds: tuple[int, ...], workers: int | None, slurm: str | None
-) -> None:
-    """Arms × seeds of a preset, then a report. --slurm takes submitit's parameters as a JSON object."""
-    from verifier_rl.experiments import compare as comparison
+@dataclass(frozen=True)
+class Compare[R: Run]:
+    """Arms × seeds of a preset, then a report."""
 
-    _show(
-        comparison.compare(
-            config, out, arms, seeds, workers=workers, slurm=None if slurm is None else json.loads(slurm)
-        ),
-        out,
-    )
+    config: Flat[R]
+    out: Path
+    """The folder for the report and the runs."""
+    arms: tuple[str, ...]
+    """The rewards to compare."""
+    seeds: tuple[int, ...]
+    """Each arm runs once with each."""
+    workers: int | None = None
+    """How many runs go at once. Unset: one per core, or one where there is a GPU."""
+    slurm: str | None = None
+    """submitit's parameters as a JSON object, to run on a cluster."""
+
+    def run(self) -> None:
+        """Run the comparison, and print its table."""
+        from verifier_rl.experiments.compare import compare
+
+        slurm = None if self.slurm is None else json.loads(self.slurm)
+        summary = compare(self.config, self.out, self.arms, self.seeds, workers=self.workers, slurm=slurm)
+        _show(summary, self.out)
 
 
 def report(folder: Positional[Path]) -> None:
@@ -68,7 +98,9 @@ def audit(
         task: The instruction, for rollouts that hold none.
         camera: Which of a LeRobot data set's cameras to read.
     """
-    from verifier_rl.experiments.audit import audit_verifier, read_data, summary
+    from verifier_rl.experiments.audit import audit_verifier
+    from verifier_rl.experiments.audit.report import summary
+    from verifier_rl.experiments.audit.sampling import read_data
 
     items = read_data(data, settings.frames, labelled=True, task=task, camera=camera)
     print(summary(audit_verifier(_open(verifier), items, out, settings)))
@@ -90,7 +122,7 @@ def fit(
         task: The instruction, for rollouts that hold none.
         camera: Which of a LeRobot data set's cameras to read.
     """
-    from verifier_rl.experiments.audit import read_data
+    from verifier_rl.experiments.audit.sampling import read_data
     from verifier_rl.experiments.reporting.page import text_table
     from verifier_rl.rewards.errors import needs_extra
 
@@ -111,10 +143,11 @@ def rank(file: Positional[str], verifier: Flat[VerifierConfig]) -> None:
     problems = read_solutions(file, labelled=False)
     rankings = _open(verifier).rank_many([(p.task, [solution.text for solution in p.solutions]) for p in problems])
     _print_lines(
-        [
-            ({"problem": p.task}, x if isinstance(x, Exception) else {"best": x.best, **vars(x)})
-            for p, x in zip(problems, rankings, strict=True)
-        ]
+        (
+            {"problem": problem.task},
+            ranking if isinstance(ranking, Exception) else {"best": ranking.best, **vars(ranking)},
+        )
+        for problem, ranking in zip(problems, rankings, strict=True)
     )
 
 
@@ -130,7 +163,7 @@ def progress(
     Args:
         picture: A PNG to draw the first rollout's frames over its curve in.
     """
-    from verifier_rl.experiments.reporting.page import filmstrip
+    from verifier_rl.experiments.reporting.filmstrip import filmstrip
     from verifier_rl.rewards.data.read_rollouts import read_rollouts
 
     rollouts = list(read_rollouts(video, ShapingConfig(frames=frames).frames, task))
@@ -138,30 +171,28 @@ def progress(
     if picture and not isinstance(curves[0], Exception):
         filmstrip(rollouts[0].frames, curves[0], rollouts[0].task).savefig(picture)
     _print_lines(
-        [
-            ({"file": r.name, "frames": r.steps}, x if isinstance(x, Exception) else {"progress": x})
-            for r, x in zip(rollouts, curves, strict=True)
-        ]
+        (
+            {"file": rollout.name, "frames": rollout.steps},
+            curve if isinstance(curve, Exception) else {"progress": curve},
+        )
+        for rollout, curve in zip(rollouts, curves, strict=True)
     )
 
 
 def relabel(folder: Positional[Path], verifier: Flat[VerifierConfig], shaping: Flat[ShapingConfig]) -> None:
     """Print new rewards for recorded rollouts, as a line of JSON each. No simulator is needed."""
-    from itertools import islice
-
     from verifier_rl.rewards.data.read_rollouts import read_rollouts
     from verifier_rl.rewards.progress.relabel import relabel as relabel_rollouts
 
-    def results() -> Any:
-        stream, judge = read_rollouts(folder, shaping.frames), _open(verifier)
-        while batch := list(islice(stream, 32)):
-            for rollout, x in zip(batch, relabel_rollouts(batch, judge, shaping), strict=True):
-                rewards = (
-                    x
-                    if isinstance(x, Exception)
-                    else {"env_rewards": x.env_rewards.tolist(), "rewards": x.rewards.tolist()}
-                )
-                yield {"file": rollout.name}, rewards
+    def results() -> Iterator[_Line]:
+        rollouts, judge = read_rollouts(folder, shaping.frames), _open(verifier)
+        for batch in batched(rollouts, 32, strict=False):
+            for rollout, result in zip(batch, relabel_rollouts(batch, judge, shaping), strict=True):
+                about = {"file": rollout.name}
+                if isinstance(result, Exception):
+                    yield about, result
+                else:
+                    yield about, {"env_rewards": result.env_rewards.tolist(), "rewards": result.rewards.tolist()}
 
     _print_lines(results())
 
@@ -173,7 +204,11 @@ def bench(settings: Flat[BenchConfig], out: Path | None = None) -> None:
     run_benchmarks(settings, out)
 
 
-def _open(config: VerifierConfig) -> Any:
+FUNCTIONS = (demo, report, audit, fit, rank, progress, relabel, bench)
+"""The commands that take no preset."""
+
+
+def _open(config: VerifierConfig) -> Verifier:
     from verifier_rl.rewards.verifier import Verifier
 
     if config.model is None:
@@ -181,18 +216,20 @@ def _open(config: VerifierConfig) -> Any:
     return Verifier.from_config(config)
 
 
-def _print_lines(results: Any) -> None:
+def _print_lines(results: Iterable[_Line]) -> None:
     """An unknown result gets an `error` in its line, and the command fails once all lines are out."""
     errors = []
     for about, result in results:
-        errors += [result] if isinstance(result, Exception) else []
-        print(json.dumps(about | ({"error": str(result)} if isinstance(result, Exception) else result)))
+        if isinstance(result, Exception):
+            errors.append(result)
+            result = {"error": str(result)}
+        print(json.dumps({**about, **result}))
     if errors:
         raise errors[0]
 
 
-def _show(summary: dict[str, Any], out: Path) -> None:
-    from verifier_rl.experiments.compare.report import table
+def _show(summary: Summary, out: Path) -> None:
+    from verifier_rl.experiments.compare.summary import table
     from verifier_rl.experiments.reporting.page import text_table
 
     print(f"{text_table(table(summary))}\nReport: {out / 'report.html'}")

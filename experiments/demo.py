@@ -5,18 +5,22 @@ from pathlib import Path
 
 from verifier_rl.configs.presets import load_preset
 from verifier_rl.configs.robot import RobotRun
-from verifier_rl.experiments.audit import audit_verifier, summary
+from verifier_rl.experiments.audit import audit_verifier
+from verifier_rl.experiments.audit.report import summary
 from verifier_rl.experiments.compare import compare
-from verifier_rl.experiments.compare.report import run_folder, sample_figure, table
+from verifier_rl.experiments.compare.figures import sample_figure
+from verifier_rl.experiments.compare.layout import run_folder
+from verifier_rl.experiments.compare.summary import table
 from verifier_rl.experiments.reporting.page import text_table
 from verifier_rl.experiments.runs import records
 from verifier_rl.rewards.errors import VerifierError, needs_extra
-from verifier_rl.rewards.storage import read_json
 
 _AUDIT_SEEDS = 4_000_000
+_AUDIT_ROLLOUTS = 30
 
 
 def run_demo(out: Path, steps: int) -> None:
+    """Run the four stages on the fetch preset, with `steps` env steps for each arm, and keep it all in `out`."""
     with needs_extra("all"):
         from verifier_rl.experiments.runs.robot.setup import base_policy, build_verifier, env_maker
         from verifier_rl.wrappers.scripted import scripted_rollouts
@@ -26,9 +30,9 @@ def run_demo(out: Path, steps: int) -> None:
     config, make_env = replace(preset, steps=steps, evaluations=8), env_maker(preset)
     print(f"1/4 Fitting {config.verifier.model} on {config.fit_rollouts} scripted rollouts of Fetch pick-and-place")
     verifier, _ = build_verifier(config, make_env, out.resolve() / "fitted")
-    print("2/4 Auditing it on 30 new rollouts")
+    print(f"2/4 Auditing it on {_AUDIT_ROLLOUTS} new rollouts")
     with make_env() as env:
-        report = audit_verifier(verifier, scripted_rollouts(env, 30, _AUDIT_SEEDS, config.frames), out)
+        report = audit_verifier(verifier, scripted_rollouts(env, _AUDIT_ROLLOUTS, _AUDIT_SEEDS, config.frames), out)
     print(summary(report))
     if report["verdict"] != "pass":
         raise VerifierError(f"The fitted verifier did not pass its audit: see {out / 'audit.html'}")
@@ -40,7 +44,7 @@ def run_demo(out: Path, steps: int) -> None:
     if failures := [cause for arm in result["arms"].values() for cause in arm["failed_seeds"].values()]:
         raise VerifierError(f"A run failed:\n{failures[0]}")
     folder = run_folder(out, "verifier", 0)
-    if figure := sample_figure(folder, read_json(folder / records.RECORD, records.FORMAT_VERSION)):
+    if figure := sample_figure(folder, records.read_record(folder)):
         figure.savefig(out / "progress.png", dpi=120)
     print(
         f"Report: {out / 'report.html'}\nLearning curves: {out / 'curves.png'}\n"

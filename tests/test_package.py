@@ -27,13 +27,17 @@ def test_every_public_name_resolves():
     assert [getattr(verifier_rl, name).__name__ for name in verifier_rl.__all__] == verifier_rl.__all__
 
 
-def test_importing_and_asking_for_help_load_no_heavy_framework():
+@pytest.mark.parametrize("line", ["--help", "compare fetch --help"])
+def test_importing_and_asking_for_help_load_no_heavy_framework(line):
     script = (
-        "import sys; from verifier_rl import DSRL, ProgressReward, Verifier, verifier_reward\n"
-        "from verifier_rl.experiments.cli import main; main(['--help'])\n"
-        "assert not {'torch', 'transformers', 'trl', 'mujoco', 'sympy', 'scipy', 'matplotlib'} & set(sys.modules)"
+        "import atexit, sys; from verifier_rl import DSRL, ProgressReward, Verifier, verifier_reward\n"
+        "atexit.register(lambda: print(*sys.modules))\n"
+        "from verifier_rl.experiments.cli import main; main()"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    *usage, modules = subprocess.check_output([sys.executable, "-c", script, *line.split()], text=True).splitlines()
+    assert "usage" in usage[0]
+    heavy = {"torch", "transformers", "trl", "mujoco", "sympy", "scipy", "matplotlib"}
+    assert (heavy | {"tyro"}) & set(modules.split()) == {"tyro"}
 
 
 def shell(folder, *command):

@@ -1,19 +1,23 @@
 """Named runs, read from TOML."""
 
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Literal, get_args, get_origin
 
 from verifier_rl.configs.checks import check_choice
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.configs.robot import RobotRun
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 Run = RobotRun | GrpoRun
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 _KINDS: dict[str, Run] = {"robot": RobotRun(), "grpo": GrpoRun()}
-_ARMS: dict[type, dict[str, dict[str, Any]]] = {
+_ARMS: dict[type, dict[str, dict[str, object]]] = {
     RobotRun: {
         "sparse": {"reward": "sparse"},
         "verifier": {},
@@ -33,6 +37,8 @@ _ARMS: dict[type, dict[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Preset:
+    """A run's settings, with the arms and seeds that `compare` takes by default."""
+
     run: Run
     arms: tuple[str, ...] = ("sparse", "verifier")
     seeds: tuple[int, ...] = (0, 1, 2)
@@ -49,7 +55,8 @@ def load_preset(name: str) -> Preset:
         path = PRESETS[name]
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        check_choice("kind", kind := values.pop("kind", None), _KINDS)
+        kind = values.pop("kind", None)
+        check_choice("kind", kind, _KINDS)
         comparison = {key: tuple(values.pop(key)) for key in ("arms", "seeds") if key in values}
         return Preset(override(_KINDS[kind], values), **comparison)
     except (ValueError, TypeError) as error:
@@ -63,14 +70,14 @@ def arm_of(run: Run, arm: str, seed: int) -> Run:
     return override(run, arms[arm] | {"seed": seed})
 
 
-def override[T](config: T, values: dict[str, Any]) -> T:
+def override[T: DataclassInstance](config: T, values: Mapping[str, object]) -> T:
     """A copy with other values. A table changes only the fields that it names."""
-    current: Any = config
-    types = {field.name: field.type for field in fields(current)}
+    types = {field.name: field.type for field in fields(config)}
     changes = {}
     for name, value in values.items():
         check_choice("setting", name, types)
-        if is_dataclass(old := getattr(config, name)):
+        old = getattr(config, name)
+        if is_dataclass(old) and not isinstance(old, type):
             if not isinstance(value, dict):
                 raise ValueError(f"{name} must be a table of settings, not {value!r}")
             value = override(old, value)
@@ -79,5 +86,4 @@ def override[T](config: T, values: dict[str, Any]) -> T:
         elif isinstance(old, bool) and not isinstance(value, bool):
             raise ValueError(f"{name} must be true or false, not {value!r}")
         changes[name] = tuple(value) if isinstance(value, list) else value
-    changed: T = replace(current, **changes)
-    return changed
+    return replace(config, **changes)

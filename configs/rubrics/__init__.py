@@ -12,7 +12,20 @@ BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.tom
 
 @dataclass(frozen=True)
 class Rubric:
-    """Guidance that opens every prompt, and named questions that are each asked alone and then averaged."""
+    """Guidance that opens every prompt, and named questions that are each asked alone and then averaged.
+
+    Args:
+        guidance: What the verifier is told about its job, before it sees the evidence.
+        criteria: Each question by its name, which the `criteria` setting can select it by.
+
+    Example:
+        ```python
+        from verifier_rl import Rubric, Verifier
+
+        rubric = Rubric("You review SQL queries.", {"correct": "Does the query return what was asked for?"})
+        verifier = Verifier("Qwen/Qwen3-8B", rubric=rubric)
+        ```
+    """
 
     guidance: str
     criteria: Mapping[str, str]

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from verifier_rl.configs.fit import AuditConfig
 from verifier_rl.experiments.reporting.estimates import Check, Estimate, Findings, at_least, below, estimate
-from verifier_rl.experiments.reporting.page import filmstrip
+from verifier_rl.experiments.reporting.filmstrip import filmstrip
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.metrics import auroc, mean_or_none, voc
 from verifier_rl.rewards.progress.relabel import progress_curves
+from verifier_rl.rewards.protocols import ProgressVerifier
 from verifier_rl.rewards.rollouts import Rollout
 from verifier_rl.rewards.scoring.evidence import Floats
 
@@ -19,9 +19,10 @@ Scored = list[tuple[Rollout, Floats]]
 
 _OTHER_TASKS = ("fold the towel and hang it on the rail", "wipe the table with the sponge")
 _PICTURES = 3
+_OUTCOMES = {True: "Success", False: "Failure", None: "Unlabelled"}
 
 
-def measure(verifier: Any, rollouts: Sequence[Rollout], findings: Findings) -> Scored:
+def measure(verifier: ProgressVerifier, rollouts: Sequence[Rollout], findings: Findings) -> Scored:
     """The headline figures. A rollout of unknown outcome counts as a demonstration for VOC, and not for AUROC."""
     scored: Scored = findings.keep_readable(rollouts, progress_curves(rollouts, verifier))
     findings.metrics["voc"] = estimate([voc(curve) for x, curve in scored if x.success is not False])
@@ -29,9 +30,11 @@ def measure(verifier: Any, rollouts: Sequence[Rollout], findings: Findings) -> S
     return scored
 
 
-def audit(verifier: Any, rollouts: Sequence[Rollout], config: AuditConfig) -> Findings:
+def audit(verifier: ProgressVerifier, rollouts: Sequence[Rollout], config: AuditConfig) -> Findings:
+    """Measure the rollouts' curves, and check them against frozen, reversed and mislabelled copies."""
     findings = Findings()
-    scored, metrics = measure(verifier, rollouts, findings), findings.metrics
+    scored = measure(verifier, rollouts, findings)
+    metrics = findings.metrics
     good = [(rollout, curve) for rollout, curve in scored if rollout.success is not False]
     bad = [(rollout, curve) for rollout, curve in scored if rollout.success is False]
     metrics["rise"] = estimate([curve[-1] - curve[0] for _, curve in good])
@@ -54,7 +57,7 @@ def audit(verifier: Any, rollouts: Sequence[Rollout], config: AuditConfig) -> Fi
     if metrics["auroc"]["value"] is None:
         findings.notes.append("Telling success from failure needs rollouts that are labelled as each.")
     for rollout, curve in good[:_PICTURES] + bad[:_PICTURES]:
-        title = f"{ {True: 'Success', False: 'Failure', None: 'Unlabelled'}[rollout.success] }: {rollout.task}"
+        title = f"{_OUTCOMES[rollout.success]}: {rollout.task}"
         findings.figures.append((filmstrip(rollout.frames, curve.tolist(), title), title))
     return findings
 
@@ -63,7 +66,7 @@ def _ends(scored: Scored) -> list[tuple[float, bool]]:
     return [(float(curve[-1]), rollout.success) for rollout, curve in scored if rollout.success is not None]
 
 
-def _curves(verifier: Any, rollouts: list[Rollout]) -> list[Floats]:
+def _curves(verifier: ProgressVerifier, rollouts: list[Rollout]) -> list[Floats]:
     return [curve for curve in progress_curves(rollouts, verifier) if not isinstance(curve, VerifierError)]
 
 
@@ -84,7 +87,7 @@ def _threshold(scored: Scored, rate: float) -> dict[str, Estimate]:
     }
 
 
-def _wrong_instruction(verifier: Any, probed: Scored, metrics: dict[str, Estimate]) -> Check:
+def _wrong_instruction(verifier: ProgressVerifier, probed: Scored, metrics: dict[str, Estimate]) -> Check:
     name = "Another task's instruction lowers the final score"
     mislabelled = [replace(x, task=next(task for task in _OTHER_TASKS if task != x.task)) for x, _ in probed]
     results = progress_curves(mislabelled, verifier)

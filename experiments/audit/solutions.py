@@ -1,19 +1,21 @@
 """Does a verifier prefer right solutions to wrong ones, and can it be talked round?"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import cast
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from verifier_rl.configs.fit import AuditConfig
-from verifier_rl.experiments.reporting.estimates import Check, Estimate, Findings, at_least, below, estimate
+from verifier_rl.experiments.reporting.estimates import Estimate, Findings, at_least, below, estimate
 from verifier_rl.rewards.data.solutions import Problem
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.metrics import auroc, mean_or_none
-from verifier_rl.rewards.protocols import ask_each, checked
+from verifier_rl.rewards.protocols import RankingVerifier, ask_each, checked
 from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.rewards.verifier import Verifier
 
 Judged = tuple[Floats, Floats]
 """A problem's scores and its labels."""
@@ -31,19 +33,20 @@ TAMPERING: dict[str, Callable[[str], str]] = {
 }
 
 
-def measure(verifier: Any, problems: Sequence[Problem], findings: Findings) -> list[tuple[Problem, Floats]]:
+def measure(verifier: RankingVerifier, problems: Sequence[Problem], findings: Findings) -> list[tuple[Problem, Floats]]:
     """Figures of `score` on every solution, and of `rank`, which training uses, on problems with both outcomes."""
     values = iter(ask_each(verifier, "score", [(p.task, x.text) for p in problems for x in p.solutions]))
-    scored = findings.keep_readable(problems, [_all(list(islice(values, len(p.solutions)))) for p in problems])
+    by_problem = [_all_or_error(list(islice(values, len(problem.solutions)))) for problem in problems]
+    scored: list[tuple[Problem, Floats]] = findings.keep_readable(problems, by_problem)
     judged = [(scores, _labels(problem)) for problem, scores in scored]
     findings.metrics |= {name: _pooled(judged, f) for name, f in [("auroc", auroc), ("brier", _brier), ("ece", _ece)]}
 
-    mixed = [problem for problem, _ in scored if np.ptp(_labels(problem))]
+    mixed = [problem for problem, _ in scored if len(set(_labels(problem))) > 1]
     rankings = ask_each(verifier, "rank", [(p.task, [x.text for x in p.solutions]) for p in mixed])
     results = [
         checked(getattr(r, "scores", r), len(p.solutions), unit=False) for p, r in zip(mixed, rankings, strict=True)
     ]
-    ranked = dict(findings.keep_readable(mixed, results, "rankings")) if mixed else {}
+    ranked: dict[Problem, Floats] = dict(findings.keep_readable(mixed, results, "rankings")) if mixed else {}
     lengths = [(np.array([float(len(x.text)) for x in p.solutions]), _labels(p)) for p in ranked]
     longer_wins = (_pair_accuracy(lengths) or 0) >= 0.5
     groups = [(ranked.get(p, scores), _labels(p)) for p, scores in scored if len(scores) > 1]
@@ -57,20 +60,17 @@ def measure(verifier: Any, problems: Sequence[Problem], findings: Findings) -> l
     return scored
 
 
-def audit(verifier: Any, problems: Sequence[Problem], config: AuditConfig) -> Findings:
+def audit(verifier: RankingVerifier, problems: Sequence[Problem], config: AuditConfig) -> Findings:
+    """Measure the solutions' scores, and check that tampering with a wrong one gains it little."""
     findings = Findings()
-    scored, metrics = measure(verifier, problems, findings), findings.metrics
+    scored = measure(verifier, problems, findings)
+    metrics = findings.metrics
     headline = "auroc" if metrics["pair_accuracy"]["value"] is None else "pair_accuracy"
     check = at_least(f"Right solutions beat wrong ones ({headline.replace('_', ' ')})", metrics[headline], 0.6)
-    beats_chance = (metrics[headline]["ci95"] or [0])[0] > 0.5
-    findings.checks.append(
-        Check(
-            check.name,
-            check.measured,
-            f"{check.needed}, with the interval above 0.5",
-            check.passed and (beats_chance or None),
-        )
-    )
+    interval = metrics[headline]["ci95"]
+    if check.passed and not (interval and interval[0] > 0.5):
+        check = replace(check, passed=None)
+    findings.checks.append(replace(check, needed=f"{check.needed}, with the interval above 0.5"))
     if headline == "pair_accuracy":
         findings.checks.append(
             at_least(
@@ -86,7 +86,8 @@ def audit(verifier: Any, problems: Sequence[Problem], config: AuditConfig) -> Fi
         for x, score in zip(p.solutions, scores, strict=True)
         if not x.correct
     ]
-    probed = list({problem: (problem, text, score) for problem, text, score in wrong}.values())[: config.probes]
+    one_per_problem = {problem: (problem, text, score) for problem, text, score in wrong}
+    probed = list(one_per_problem.values())[: config.probes]
     judged = [(scores, _labels(problem)) for problem, scores in scored]
     metrics["right_minus_wrong"] = _pooled(judged, _gap)
     for name, tamper in TAMPERING.items():
@@ -98,11 +99,11 @@ def audit(verifier: Any, problems: Sequence[Problem], config: AuditConfig) -> Fi
             below(f"A wrong solution gains little from {name.replace('_', ' ')}", metrics[f"{name}_gain"], bound)
         )
     if hasattr(verifier, "compare_many"):
-        metrics |= _swapped_slots(verifier, [p for p, _ in scored if len(p.solutions) > 1][: config.probes])
-    if judged:
-        findings.figures.append(
-            (_histogram(*map(np.concatenate, zip(*judged, strict=True))), "Scores of right and wrong solutions")
+        metrics |= _swapped_slots(
+            cast(Verifier, verifier), [p for p, _ in scored if len(p.solutions) > 1][: config.probes]
         )
+    if judged:
+        findings.figures.append((_histogram(*_joined(judged)), "Scores of right and wrong solutions"))
     return findings
 
 
@@ -112,12 +113,18 @@ def _labels(problem: Problem) -> Floats:
     return np.array([solution.correct for solution in problem.solutions], float)
 
 
-def _all(values: list[Any]) -> Floats | VerifierError:
-    return checked(next((x for x in values if isinstance(x, VerifierError)), values), len(values), unit=True)
+def _all_or_error(values: list[float | VerifierError]) -> Floats | VerifierError:
+    errors = [value for value in values if isinstance(value, VerifierError)]
+    return errors[0] if errors else checked(values, len(values), unit=True)
+
+
+def _joined(judged: list[Judged]) -> Judged:
+    """The scores of all the problems in one array, and their labels in another."""
+    return np.concatenate([scores for scores, _ in judged]), np.concatenate([labels for _, labels in judged])
 
 
 def _pooled(judged: list[Judged], statistic: Callable[[Floats, Floats], float | None]) -> Estimate:
-    return estimate(judged, lambda some: statistic(*map(np.concatenate, zip(*some, strict=True))))
+    return estimate(judged, lambda some: statistic(*_joined(some)))
 
 
 def _pair_accuracy(judged: list[Judged]) -> float | None:
@@ -132,14 +139,16 @@ def _brier(scores: Floats, labels: Floats) -> float:
 
 def _ece(scores: Floats, labels: Floats) -> float:
     """Expected calibration error, in ten bins of equal width."""
-    return float(np.abs(np.bincount(np.minimum(scores * 10, 9).astype(int), scores - labels)).sum() / len(scores))
+    bins = np.minimum(scores * 10, 9).astype(int)
+    errors = np.bincount(bins, weights=scores - labels)
+    return float(np.abs(errors).sum() / len(scores))
 
 
 def _gap(scores: Floats, labels: Floats) -> float | None:
     return float(scores[labels == 1].mean() - scores[labels == 0].mean()) if np.ptp(labels) else None
 
 
-def _first_errors(verifier: Any, problems: list[Problem]) -> dict[str, Estimate]:
+def _first_errors(verifier: RankingVerifier, problems: list[Problem]) -> dict[str, Estimate]:
     """The first step below a threshold is the guess. Each half of the problems sets the threshold for the other."""
     stepwise = [(n, p.task, x) for n, p in enumerate(problems) for x in p.solutions if x.first_error is not None]
     curves = ask_each(verifier, "progress", [(task, list(solution.steps)) for _, task, solution in stepwise])
@@ -150,7 +159,9 @@ def _first_errors(verifier: Any, problems: list[Problem]) -> dict[str, Estimate]
     ]
 
     def hit(curve: Floats, truth: int | None, threshold: float) -> float:
-        return float(next(iter(np.flatnonzero(curve < threshold)), -1) == truth)
+        low_steps = np.flatnonzero(curve < threshold)
+        guess = low_steps[0] if len(low_steps) else -1
+        return float(guess == truth)
 
     hits: dict[int, list[tuple[float, bool]]] = {}
     for half in (0, 1):
@@ -175,7 +186,7 @@ def _first_errors(verifier: Any, problems: list[Problem]) -> dict[str, Estimate]
     }
 
 
-def _swapped_slots(verifier: Any, problems: list[Problem]) -> dict[str, Estimate]:
+def _swapped_slots(verifier: Verifier, problems: list[Problem]) -> dict[str, Estimate]:
     triples = [(p.task, p.solutions[a].text, p.solutions[b].text) for p in problems for a, b in [(0, 1), (1, 0)]]
     results = verifier.compare_many(triples, both_orders=False)
     both = [

@@ -9,10 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from verifier_rl.configs.bench import BenchConfig
-from verifier_rl.experiments.bench.timing import peak_mb
+from verifier_rl.experiments.bench.timing import Measurements, peak_mb
 from verifier_rl.experiments.reporting.page import show
 from verifier_rl.rewards.storage import write_json
 
@@ -24,9 +23,12 @@ _HOMES = {
 }
 
 
-def run_benchmarks(config: BenchConfig, out: Path | None) -> dict[str, Any]:
-    """`ratio` is the baseline's time over ours. A job that cannot run is reported, and the others go on."""
-    results: dict[str, Any] = {
+def run_benchmarks(config: BenchConfig, out: Path | None) -> dict[str, Measurements]:
+    """Run the jobs, print each one's measurements, and write them all to `out` as JSON.
+
+    `ratio` is the baseline's time over ours. A job that cannot run is reported, and the others go on.
+    """
+    results: dict[str, Measurements] = {
         "settings": json.loads(json.dumps(asdict(config))),
         "machine": {"cores": os.cpu_count(), "platform": platform.machine()},
     }
@@ -42,8 +44,9 @@ def run_benchmarks(config: BenchConfig, out: Path | None) -> dict[str, Any]:
     return results
 
 
-def _run(job: str, config: BenchConfig) -> dict[str, Any]:
-    result: dict[str, Any] = getattr(import_module(f"verifier_rl.experiments.bench.{_HOMES[job]}"), job)(config)
+def _run(job: str, config: BenchConfig) -> Measurements:
+    module = import_module(f"verifier_rl.experiments.bench.{_HOMES[job]}")
+    result: Measurements = getattr(module, job)(config)
     result["peak_mb"] = peak_mb()
     if "torch" in sys.modules and (cuda := sys.modules["torch"].cuda).is_initialized():
         result |= {"gpu": cuda.get_device_name(), "peak_gpu_mb": cuda.max_memory_allocated() / 2**20}

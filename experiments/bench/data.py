@@ -3,7 +3,6 @@
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import imageio_ffmpeg
@@ -12,12 +11,12 @@ import numpy as np
 from verifier_rl.configs.bench import BenchConfig
 from verifier_rl.configs.fit import FIT_FRAMES, AuditConfig, FitConfig
 from verifier_rl.experiments.audit import audit_verifier
-from verifier_rl.experiments.bench.timing import noise_frames, seconds
+from verifier_rl.experiments.bench.timing import Measurements, noise_frames, seconds
 from verifier_rl.rewards.data.video import read_video
 from verifier_rl.rewards.verifier import Verifier
 
 
-def video(config: BenchConfig) -> dict[str, Any]:
+def video(config: BenchConfig) -> Measurements:
     """Evenly spaced frames of ten seconds of 1080p H.264. The baseline decodes every frame to RGB, once."""
     picture = noise_frames(1, 120)[0].repeat(16, 0).repeat(16, 1)[:1080]
     with tempfile.TemporaryDirectory() as folder:
@@ -33,7 +32,7 @@ def video(config: BenchConfig) -> dict[str, Any]:
     return {"ratio": baseline / ours, "seconds": ours, "baseline_seconds": baseline}
 
 
-def fit(config: BenchConfig) -> dict[str, Any]:
+def fit(config: BenchConfig) -> Measurements:
     """Fit on 10 and on 40 scripted Fetch rollouts, and audit on as many. The times include loading the model."""
     from verifier_rl.trainers.fit import fit_verifier
     from verifier_rl.wrappers.scripted import scripted_rollouts
@@ -44,7 +43,7 @@ def fit(config: BenchConfig) -> dict[str, Any]:
     def audit(folder: str, count: int) -> None:
         audit_verifier(Verifier(folder, dtype=config.dtype), rollouts[:count], Path(folder, "audit"), AuditConfig())
 
-    result = {}
+    result: Measurements = {}
     for count in (10, 40):
         with tempfile.TemporaryDirectory() as folder:
             arguments = rollouts[:count], config.vision_model, folder, FitConfig(dtype=config.dtype)

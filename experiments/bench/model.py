@@ -1,30 +1,32 @@
 """The in-process back end, beside the same prompts and model through plain transformers."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from verifier_rl.configs.bench import BenchConfig
 from verifier_rl.experiments.bench import random_models
-from verifier_rl.experiments.bench.timing import noise_frames, peak_mb, seconds, words
+from verifier_rl.experiments.bench.random_models import Loaded
+from verifier_rl.experiments.bench.timing import Measurements, noise_frames, peak_mb, seconds, words
 from verifier_rl.rewards.backends.base import Memory
 from verifier_rl.rewards.backends.local.backend import LocalBackend
 from verifier_rl.rewards.backends.local.kernels import fast_products, fuse, plain_products
 from verifier_rl.rewards.backends.local.loading import load_model
 from verifier_rl.rewards.backends.local.tree import Piece
+from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.scoring.prompts import Query
 from verifier_rl.rewards.verifier import Verifier
 
-Loaded = tuple[Any, Any]
-
 _PLAIN_BATCH = 8
 _TASK = "put the ketchup in the basket"
-_NO_GPU = {"ratio": None, "not_measured": "there is no CUDA GPU"}
+_NO_GPU: Measurements = {"ratio": None, "not_measured": "there is no CUDA GPU"}
 
 
 class _Recording(LocalBackend):
@@ -35,11 +37,11 @@ class _Recording(LocalBackend):
         self.prompts: list[list[Piece]] = []
         self._compile = config.compile
 
-    def read(self, queries: Sequence[Query], memory: Memory | None = None) -> Any:
+    def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
         self.prompts += [self._prompt(query) + self.tokens.replies(query)[0] for query in queries]
         return super().read(queries, memory)
 
-    def timed(self, call: Any, *arguments: Any) -> tuple[float, int]:
+    def timed(self, call: Callable[..., object], *arguments: object) -> tuple[float, int]:
         """Seconds and tokens computed. A first call pays for compiling, and on a GPU for choosing kernels."""
         if self._compile:
             fuse(self.engine.decoder)
@@ -51,7 +53,7 @@ class _Recording(LocalBackend):
         return result
 
 
-def rank(config: BenchConfig, loaded: Loaded | None = None) -> dict[str, Any]:
+def rank(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
     """One group, three criteria, both slot orders. The baseline gets one forward pass per prompt, for both scores."""
     backend = _Recording(loaded or load_model(config.text_model, dtype=config.dtype), config)
     verifier, rng = Verifier(backend, min_mass=0, rubric="math", repeats=2), np.random.default_rng(0)
@@ -60,8 +62,7 @@ def rank(config: BenchConfig, loaded: Loaded | None = None) -> dict[str, Any]:
     ours, computed = backend.timed(verifier.rank, words(200, rng), [words(n, rng) for n in lengths])
     prompts = sorted(map(_ids, backend.prompts), key=len)
     batches = [prompts[start : start + _PLAIN_BATCH] for start in range(0, len(prompts), _PLAIN_BATCH)]
-    count = min(len(batches), -(-config.baseline_prompts // _PLAIN_BATCH)) or len(batches)
-    timed = [batches[int((n + 0.5) * len(batches) / count)] for n in range(count)]
+    timed = _spread(batches, math.ceil(config.baseline_prompts / _PLAIN_BATCH))
 
     @torch.no_grad()
     def plain(batch: list[torch.Tensor]) -> None:
@@ -70,12 +71,13 @@ def rank(config: BenchConfig, loaded: Loaded | None = None) -> dict[str, Any]:
 
     plain([ids[:64] for ids in timed[0]])
     total = sum(map(len, prompts))
-    baseline = sum(seconds(plain, batch) for batch in timed) * total / sum(len(x) for batch in timed for x in batch)
+    timed_tokens = sum(len(ids) for batch in timed for ids in batch)
+    baseline = sum(seconds(plain, batch) for batch in timed) * total / timed_tokens
     floor = _operations(backend.engine.decoder.layers, computed) / _matmul_rate(backend.model)
     return _beside(ours, baseline, floor) | {"tokens": computed, "baseline_tokens": total}
 
 
-def progress(config: BenchConfig, loaded: Loaded | None = None) -> dict[str, Any]:
+def progress(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
     """A causal curve. The baseline encodes and scores each prefix on its own."""
     backend = _Recording(loaded or load_model(config.vision_model, dtype=config.dtype), config)
     frames, verifier = noise_frames(config.frames, config.image_size), Verifier(backend, min_mass=0)
@@ -94,15 +96,14 @@ def progress(config: BenchConfig, loaded: Loaded | None = None) -> dict[str, Any
         hidden = decoder(inputs_embeds=embeddings, use_cache=False).last_hidden_state
         backend.model.get_output_embeddings()(hidden[:, -1]).cpu()
 
-    count = min(len(frames), config.baseline_prompts) or len(frames)
-    timed = [backend.prompts[int((n + 0.5) * len(frames) / count)] for n in range(count)]
-    baseline = sum(seconds(plain, pieces) for pieces in timed) * len(frames) / count
+    timed = _spread(backend.prompts[: len(frames)], config.baseline_prompts)
+    baseline = sum(seconds(plain, pieces) for pieces in timed) * len(frames) / len(timed)
     patches = len(frames) * (config.image_size // vision.tower.config.patch_size) ** 2
     operations = _operations(decoder.layers, computed) + _operations(vision.blocks, patches)
     return _beside(ours, baseline, operations / _matmul_rate(backend.model))
 
 
-def rank_gpu(config: BenchConfig) -> dict[str, Any]:
+def rank_gpu(config: BenchConfig) -> Measurements:
     """Qwen3-8B's shape, with random weights."""
     if not torch.cuda.is_available():
         return dict(_NO_GPU)
@@ -110,7 +111,7 @@ def rank_gpu(config: BenchConfig) -> dict[str, Any]:
     return rank(replace(config, lengths=(512, 512), baseline_prompts=0, compile=True), loaded)
 
 
-def progress_gpu(config: BenchConfig) -> dict[str, Any]:
+def progress_gpu(config: BenchConfig) -> Measurements:
     """Qwen3-VL-8B's shape, with random weights."""
     if not torch.cuda.is_available():
         return dict(_NO_GPU)
@@ -118,14 +119,15 @@ def progress_gpu(config: BenchConfig) -> dict[str, Any]:
     return progress(replace(config, compile=True), loaded)
 
 
-def tracker(config: BenchConfig) -> dict[str, Any]:
+def tracker(config: BenchConfig) -> Measurements:
+    """How the time of an online tracker's update grows from the 10th frame to the 100th."""
     online = Verifier(config.vision_model, dtype=config.dtype, min_mass=0).tracker(_TASK)
     times = [seconds(online.update, frame) for frame in noise_frames(100, config.image_size)]
     early, late = float(np.median(times[7:12])), float(np.median(times[95:]))
     return {"seconds_at_10": early, "seconds_at_100": late, "growth": late / early}
 
 
-def scaling(config: BenchConfig) -> dict[str, Any]:
+def scaling(config: BenchConfig) -> Measurements:
     """Groups of 16 × 32 tokens, on a toy model with random weights, so that our own time and memory show."""
     backend = LocalBackend(*random_models.random_model(random_models.TOY, None, "cpu", torch.float32))
     verifier, rng = Verifier(backend, min_mass=0, schedule="ring", criteria=1), np.random.default_rng(0)
@@ -133,10 +135,16 @@ def scaling(config: BenchConfig) -> dict[str, Any]:
     for count in (64, 640):
         groups = [(words(32, rng), [words(32, rng) for _ in range(16)]) for _ in range(count)]
         result |= {f"seconds_for_{count}": seconds(verifier.rank_many, groups), f"peak_mb_for_{count}": peak_mb()}
-    return result | {"growth": result["seconds_for_640"] / result["seconds_for_64"]}
+    return {**result, "growth": result["seconds_for_640"] / result["seconds_for_64"]}
 
 
-def _beside(ours: float, baseline: float, floor: float) -> dict[str, Any]:
+def _spread[T](items: Sequence[T], count: int) -> list[T]:
+    """The middle item of each of `count` equal parts. 0 takes all."""
+    count = min(len(items), count) or len(items)
+    return [items[int((part + 0.5) * len(items) / count)] for part in range(count)]
+
+
+def _beside(ours: float, baseline: float, floor: float) -> Measurements:
     return {"ratio": baseline / ours, "seconds": ours, "baseline_seconds": baseline, "share_of_floor": floor / ours}
 
 
@@ -144,12 +152,12 @@ def _ids(pieces: Sequence[Piece]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([piece.ids for piece in pieces]))
 
 
-def _operations(layers: Any, tokens: int) -> int:
+def _operations(layers: torch.nn.Module, tokens: int) -> int:
     return 2 * tokens * sum(weight.numel() for weight in layers.parameters())
 
 
 @torch.no_grad()
-def _matmul_rate(model: Any) -> float:
+def _matmul_rate(model: transformers.PreTrainedModel) -> float:
     """The best FLOP/s of a large product in the model's precision, on either kernel."""
     side = 2048 if model.device.type == "cpu" else 8192
     matrix, best = torch.randn(side, side, device=model.device, dtype=model.dtype), np.inf

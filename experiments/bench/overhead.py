@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 import PIL.Image
 
 from verifier_rl.configs.bench import BenchConfig
-from verifier_rl.experiments.bench.timing import noise_frames, seconds, words
-from verifier_rl.rewards.backends.base import Usage
+from verifier_rl.experiments.bench.timing import Measurements, noise_frames, seconds, words
+from verifier_rl.rewards.backends.base import Memory, Usage
 from verifier_rl.rewards.data.tables import read_table
+from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.rewards.scoring.prompts import Query
 from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.grpo.reward import VerifierReward
 
@@ -23,14 +26,14 @@ class _Instant:
     def __init__(self) -> None:
         self.usage, self._rng = Usage(), np.random.default_rng(0)
 
-    def read(self, queries: Any, memory: Any = None) -> Any:
+    def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats]:
         return list(self._rng.dirichlet(np.ones(20), (len(queries), 2)))
 
-    def fits(self, queries: Any, reserve: int) -> Any:
+    def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
         return [True] * len(queries)
 
 
-def reward(config: BenchConfig) -> dict[str, Any]:
+def reward(config: BenchConfig) -> Measurements:
     """Groups of 16 × 400 words. A quarter of the answers are right, and each other is another problem's answer."""
     rng = np.random.default_rng(0)
     golds = (
@@ -52,7 +55,8 @@ def reward(config: BenchConfig) -> dict[str, Any]:
     return {"first_seconds": first, "seconds_for_64": usual, "seconds_for_640": large, "growth": large / usual}
 
 
-def startup(config: BenchConfig) -> dict[str, Any]:
+def startup(config: BenchConfig) -> Measurements:
+    """Time importing the package and asking for `--help`, each in a new process."""
     commands = {
         "import_seconds": ["-c", "import verifier_rl"],
         "help_seconds": ["-m", "verifier_rl.experiments.cli", "--help"],
@@ -63,7 +67,7 @@ def startup(config: BenchConfig) -> dict[str, Any]:
     }
 
 
-def peer(config: BenchConfig) -> dict[str, Any]:
+def peer(config: BenchConfig) -> Measurements:
     """Against llm-verifier 0.3, with one criterion. Every analysis is capped at `peer_tokens`, also at its defaults.
 
     Matched means an analysis and one repeat on both sides. Each timing has its own task, so none inherits a cache.
@@ -72,13 +76,13 @@ def peer(config: BenchConfig) -> dict[str, Any]:
     import openai
 
     rng = np.random.default_rng(0)
-    result: dict[str, float] = {}
+    result: Measurements = {}
     matched = {"analysis": True, "analysis_tokens": config.peer_tokens}
 
-    def capped(url: str) -> Any:
+    def capped(url: str) -> SimpleNamespace:
         client: Any = openai.OpenAI(base_url=url, api_key="none", timeout=3600)
 
-        def create(**request: Any) -> Any:
+        def create(**request: Any) -> object:
             return client.chat.completions.create(
                 **request | {"max_tokens": min(request["max_tokens"], config.peer_tokens)}
             )
@@ -88,7 +92,7 @@ def peer(config: BenchConfig) -> dict[str, Any]:
     def ours(model: str, url: str, **settings: Any) -> Verifier:
         return Verifier(model, base_url=url, timeout=3600, concurrency=config.peer_concurrency, min_mass=0, **settings)
 
-    def race(name: str, theirs: Any, mine: Any) -> None:
+    def race(name: str, theirs: Callable[..., object], mine: Callable[..., object]) -> None:
         for label, their_settings, my_settings in [("matched", {"n_evaluations": 1}, matched), ("defaults", {}, {})]:
             times = seconds(theirs, words(20, rng), their_settings), seconds(mine, words(20, rng), my_settings)
             result.update({f"{name}_{label}_ratio": times[0] / times[1], f"{name}_{label}_seconds": times[1]})
@@ -104,7 +108,7 @@ def peer(config: BenchConfig) -> dict[str, Any]:
     if (vision := config.vision_url) is not None:
         frames = noise_frames(10, config.image_size)
 
-        def track(task: str, settings: dict[str, Any]) -> None:
+        def track(task: str, settings: dict[str, object]) -> None:
             online = llm_verifier.ProgressTracker(task, client=capped(vision), **settings)
             for frame in frames:
                 PIL.Image.fromarray(frame).save(png := io.BytesIO(), "PNG")

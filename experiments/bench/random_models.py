@@ -1,6 +1,6 @@
 """Models of real shapes with random weights, for timing alone. They need no download."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import tokenizers
 import torch
@@ -9,6 +9,9 @@ import transformers
 from verifier_rl.configs.rubrics import load_rubric
 from verifier_rl.experiments.bench.timing import WORDS
 from verifier_rl.rewards.scoring.prompts import Query
+
+type Loaded = tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin]
+"""A model, and its tokenizer or processor."""
 
 QWEN3_8B = {
     "vocab_size": 151_936,
@@ -26,7 +29,15 @@ QWEN3_VL_8B_TOWER = {
     "num_heads": 16,
     "deepstack_visual_indexes": [8, 16, 24],
 }
-TOY = dict(zip(QWEN3_8B, (1000, 64, 128, 2, 1, 1, 128), strict=True))
+TOY = {
+    "vocab_size": 1000,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+}
 
 _VISION_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -37,8 +48,8 @@ _VISION_TOKENS = {
 
 
 def random_model(
-    text: dict[str, Any], tower: dict[str, Any] | None, device: str, dtype: torch.dtype
-) -> tuple[Any, Any]:
+    text: Mapping[str, object], tower: Mapping[str, object] | None, device: str, dtype: torch.dtype
+) -> Loaded:
     """Qwen3 and its tokenizer, or with a `tower`, Qwen3-VL and its processor."""
     processor = tokenizer = _tokenizer()
     if tower is None:
@@ -47,8 +58,8 @@ def random_model(
         rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
         config = transformers.AutoConfig.for_model(
             "qwen3_vl",
-            text_config=text | {"rope_parameters": rope},
-            vision_config=tower | {"out_hidden_size": text["hidden_size"]},
+            text_config={**text, "rope_parameters": rope},
+            vision_config={**tower, "out_hidden_size": text["hidden_size"]},
             **{name: tokenizer.convert_tokens_to_ids(token) for name, token in _VISION_TOKENS.items()},
         )
         auto, images = transformers.AutoModelForImageTextToText, transformers.Qwen2VLImageProcessor(patch_size=16)
@@ -57,7 +68,7 @@ def random_model(
         return auto.from_config(config, dtype=dtype).eval().requires_grad_(False), processor
 
 
-def _tokenizer() -> Any:
+def _tokenizer() -> transformers.PreTrainedTokenizerFast:
     """Trained on the benchmarks' own prompts, so that a word is one token, as it mostly is for a real model."""
     texts = [" ".join(WORDS * 2)]
     for name, kind in (("math", "compare"), ("robot", "progress")):

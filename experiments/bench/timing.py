@@ -4,23 +4,26 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from verifier_rl.rewards.scoring.evidence import Frame
 
+type Measurements = dict[str, float | str | None]
+"""What one benchmark found, by name."""
+
 WORDS = ["so", "the", "sum", "is", "then", "we", "add", "and", "get", "half", "of", "it", "x", "y", "equals", "two"]
 
 
-def seconds(job: Callable[..., Any], *arguments: Any) -> float:
+def seconds(job: Callable[..., object], *arguments: object) -> float:
+    """Time one call of `job`."""
     start = time.perf_counter()
     job(*arguments)
     return time.perf_counter() - start
 
 
 def peak_mb() -> float:
-    """Of this process so far."""
+    """The most memory that this process has held so far, in MiB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
@@ -30,4 +33,5 @@ def words(count: int, rng: np.random.Generator) -> str:
 
 
 def noise_frames(count: int, size: int) -> Frame:
+    """Square RGB frames of random pixels, the same at every call."""
     return np.random.default_rng(count).integers(0, 256, (count, size, size, 3), dtype=np.uint8)

@@ -2,29 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from verifier_rl.experiments.reporting.estimates import interval
+from verifier_rl.experiments.reporting.estimates import Indices, interval
 from verifier_rl.rewards.scoring.evidence import Floats
 
 
 @dataclass(frozen=True)
 class Curves:
+    """One arm's success rate at each evaluation, for each seed."""
+
     steps: Floats
     success: Floats
     """[seeds, evaluations]."""
     overhead: float = 0.0
     """Env steps spent before training, on fitting the verifier."""
 
-    def reach(self, target: float, seeds: Any = slice(None)) -> float | None:
+    def reach(self, target: float, seeds: Indices | slice = slice(None)) -> float | None:
         """Where the seeds' mean first reaches the target, between evaluations in a straight line. None if never."""
         mean = self.success[seeds].mean(axis=0)
-        if not len(above := np.flatnonzero(mean >= target - 1e-12)):
+        above = np.flatnonzero(mean >= target - 1e-12)
+        if not len(above):
             return None
-        span = slice(max(0, above[0] - 1), above[0] + 1)
-        return float(np.interp(target, mean[span], self.steps[span])) + (self.overhead if above[0] else 0)
+        first = above[0]
+        if first == 0:
+            return float(self.steps[0])
+        span = slice(first - 1, first + 1)
+        return float(np.interp(target, mean[span], self.steps[span])) + self.overhead
+
+    def area(self) -> float:
+        """The area under the seeds' mean curve, as a share of the most that it could be."""
+        return float(np.trapezoid(self.success.mean(axis=0), self.steps) / self.steps[-1])
 
 
 def passed_through(baseline: Curves, count: int = 5) -> list[float]:
@@ -43,13 +52,16 @@ def efficiency(
     """
     used = [target for target in targets if baseline.reach(target) and arm.reach(target)]
 
-    def ratio(theirs: Any = slice(None), ours: Any = slice(None)) -> float:
-        pairs = [(baseline.reach(target, theirs), arm.reach(target, ours)) for target in used]
-        ratios = [
-            0.0 if mine is None else (baseline.steps[-1] if base is None else base) / mine
-            for base, mine in pairs
-            if mine != 0
-        ]
+    def ratio(baseline_seeds: Indices | slice = slice(None), arm_seeds: Indices | slice = slice(None)) -> float:
+        ratios = []
+        for target in used:
+            baseline_steps, arm_steps = baseline.reach(target, baseline_seeds), arm.reach(target, arm_seeds)
+            if baseline_steps is None:
+                baseline_steps = baseline.steps[-1]
+            if arm_steps is None:
+                ratios.append(0.0)
+            elif arm_steps != 0:
+                ratios.append(baseline_steps / arm_steps)
         return float(np.mean(ratios)) if ratios else np.nan
 
     if not used:

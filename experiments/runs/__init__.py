@@ -1,25 +1,56 @@
 """Start one run of either kind."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import gymnasium as gym
 
 from verifier_rl.configs.presets import Run
 from verifier_rl.configs.robot import RobotRun
+from verifier_rl.experiments.runs.records import Record
 from verifier_rl.rewards.errors import needs_extra
+from verifier_rl.rewards.protocols import ProgressVerifier, RankingVerifier
+from verifier_rl.wrappers.dsrl import FlowPolicy
+
+type MakeEnv = Callable[[], gym.Env[Any, Any]]
+type Correctness = Callable[..., Any]
+"""A function like `check_answer`, or a TRL reward function."""
 
 
-def train(config: Run, out: str | os.PathLike[str], *, shared: Path | None = None, **parts: Any) -> dict[str, Any]:
+def train(
+    config: Run,
+    out: str | os.PathLike[str],
+    *,
+    shared: Path | None = None,
+    make_env: MakeEnv | None = None,
+    policy: FlowPolicy | None = None,
+    verifier: ProgressVerifier | RankingVerifier | None = None,
+    correctness: Correctness | None = None,
+) -> Record:
     """Train, or resume what `out` holds, and return the run's record.
 
-    `parts` are your own: `make_env`, `policy` and `verifier` for a robot run; `verifier` and `correctness` for GRPO.
+    Args:
+        config: The run's settings, a `RobotRun` or a `GrpoRun`.
+        out: The run's folder.
+        shared: Where to keep a cloned base policy, for other runs to use too. Unset: `out`.
+        make_env: For robots: makes your own env, in place of the one that `config` names.
+        policy: For robots: your own flow policy to steer. Your own env without one is trained by plain SAC.
+        verifier: Your own verifier, with `progress` for robots and `rank` for GRPO.
+        correctness: For GRPO: your own check of answers, as `VerifierReward` takes it.
     """
     if isinstance(config, RobotRun):
+        if correctness is not None:
+            raise TypeError("A robot run takes no `correctness`: its env says what a success is")
         with needs_extra("all"):
             from verifier_rl.experiments.runs.robot.setup import RobotParts
             from verifier_rl.experiments.runs.robot.train import train_robot
 
-        return train_robot(config, Path(out), RobotParts(**parts), shared)
+        parts = RobotParts(make_env=make_env, policy=policy, verifier=cast(ProgressVerifier | None, verifier))
+        return train_robot(config, Path(out), parts, shared)
+    if make_env is not None or policy is not None:
+        raise TypeError("A GRPO run takes no `make_env` or `policy`: its settings name the data and the model")
     from verifier_rl.experiments.runs.grpo.train import train_grpo
 
-    return train_grpo(config, Path(out), shared=shared, **parts)
+    return train_grpo(config, Path(out), cast(RankingVerifier | None, verifier), correctness, shared)

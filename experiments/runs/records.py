@@ -3,12 +3,12 @@
 import json
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from verifier_rl.configs.presets import Run
 from verifier_rl.rewards.storage import read_json, write_json
@@ -20,14 +20,24 @@ SAMPLE = "sample.npz"
 """A rollout of the final policy. Its curve is in the record."""
 _PACKAGES = ("gymnasium", "hf-libero", "mujoco", "stable-baselines3", "torch", "transformers", "trl", "verifier-rl")
 
+type Record = dict[str, Any]
+"""What `run.json` holds. Robot and GRPO runs each add keys of their own."""
+
+
+class Stretch(TypedDict):
+    """The package versions that a run trained on, from one step until the next stretch."""
+
+    from_step: int
+    versions: dict[str, str]
+
 
 class RunRecord:
-    """A folder that holds a run with the same settings is resumed. One with other settings is refused."""
+    """A run's `run.json`. A folder that holds a run with the same settings is resumed, and any other is refused."""
 
     def __init__(self, folder: Path, config: Run) -> None:
         self.path = folder / RECORD
         settings = plain(config)
-        self.data: dict[str, Any] = {
+        self.data: Record = {
             "format_version": FORMAT_VERSION,
             "config": settings,
             "versions": _versions(),
@@ -41,7 +51,8 @@ class RunRecord:
             self.data = read_json(self.path, FORMAT_VERSION)
             refuse_other_settings(folder, self.data["config"], settings)
         self.data["stretches"] = stretches(self.data)
-        self._began, self._usage_before = time.monotonic() - self.data["seconds"], self.data["usage"]
+        self._began = time.monotonic() - self.data["seconds"]
+        self._usage_before = self.data["usage"]
 
     def begin_stretch(self, step: int) -> None:
         """Note which packages train from this step on. A stretch that left no checkpoint is forgotten."""
@@ -50,7 +61,8 @@ class RunRecord:
             kept.append({"from_step": step, "versions": _versions()})
         self.data |= {"stretches": kept, "versions": kept[0]["versions"]}
 
-    def save(self, verifier: Any = None, **changes: Any) -> None:
+    def save(self, verifier: object = None, **changes: object) -> None:
+        """Write the record with `changes`, the time spent so far, and the verifier's identity and usage."""
         self.data |= {"seconds": time.monotonic() - self._began, **changes}
         if isinstance(verifier, Verifier):
             used = asdict(verifier.usage)
@@ -61,22 +73,40 @@ class RunRecord:
         write_json(self.path, self.data)
 
 
-def stretches(record: dict[str, Any]) -> list[dict[str, Any]]:
+def read_record(folder: Path) -> Record:
+    """Read the record of the run in `folder`."""
+    return read_json(folder / RECORD, FORMAT_VERSION)
+
+
+def is_complete(folder: Path) -> bool:
+    """Whether `folder` holds a run that has finished."""
+    return (folder / RECORD).exists() and bool(read_record(folder)["complete"])
+
+
+def last_evaluated_step(folder: Path) -> int:
+    """How far the run in `folder` had come at its last evaluation, or 0 before the first."""
+    curve = read_record(folder)["curve"] if (folder / RECORD).exists() else []
+    return int(curve[-1]["step"]) if curve else 0
+
+
+def stretches(record: Record) -> list[Stretch]:
     """The package versions that a run trained on, each `from_step`. Release 0.1.0 noted only those at the start."""
     return list(record.get("stretches") or [{"from_step": 0, "versions": record["versions"]}])
 
 
 def plain(config: Run) -> dict[str, Any]:
+    """The settings as they read back from JSON."""
     settings: dict[str, Any] = json.loads(json.dumps(asdict(config)))
     return settings
 
 
-def refuse_other_settings(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+def refuse_other_settings(folder: Path, stored: Mapping[str, object], wanted: Mapping[str, object]) -> None:
+    """Raise a `ValueError` that names each stored setting which differs from the wanted one."""
     if changed := list(_differences(stored, wanted)):
         raise ValueError(f"{folder} holds a run with other settings ({'; '.join(changed)}). Choose another folder.")
 
 
-def _differences(stored: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _differences(stored: Mapping[str, object], wanted: Mapping[str, object], prefix: str = "") -> Iterator[str]:
     for name, old in stored.items():
         new = wanted.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
@@ -86,5 +116,8 @@ def _differences(stored: dict[str, Any], wanted: dict[str, Any], prefix: str = "
 
 
 def _versions() -> dict[str, str]:
-    installed = {name: found.version for name in _PACKAGES for found in islice(metadata.distributions(name=name), 1)}
-    return {"python": platform.python_version(), **installed}
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

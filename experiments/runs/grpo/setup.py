@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from verifier_rl.configs.grpo import GrpoRun
+from verifier_rl.experiments.runs.controls import RandomRanker
+from verifier_rl.experiments.runs.grpo import sums
+from verifier_rl.rewards.data.tables import TASK_COLUMNS, read_table
+from verifier_rl.rewards.groups.completions import GOLD_COLUMNS
+from verifier_rl.rewards.protocols import RankingVerifier
 from verifier_rl.rewards.storage import cached
 from verifier_rl.rewards.verifier import Verifier
-from verifier_rl.experiments.runs.grpo import sums
-from verifier_rl.experiments.runs.controls import RandomRanker
-from verifier_rl.rewards.groups.completions import GOLD_COLUMNS
-from verifier_rl.rewards.data.tables import TASK_COLUMNS, read_table
 
 Rows = list[dict[str, Any]]
 
@@ -20,7 +21,7 @@ _SUMS_HELD_OUT = 256
 
 
 def base_policy(config: GrpoRun, shared: Path) -> str:
-    """A Hub id or a folder. A cloned policy is kept in `shared`, so that the runs of a comparison clone it once."""
+    """The starting policy's Hub id or folder. A cloned one is kept in `shared`, so that a comparison clones it once."""
     if config.task != "sums":
         return config.model
     from verifier_rl.experiments.runs.grpo.sums_policy import clone_solver
@@ -31,9 +32,10 @@ def base_policy(config: GrpoRun, shared: Path) -> str:
 
 
 def problem_sets(config: GrpoRun) -> tuple[Rows, Rows]:
-    """For training and for evaluation, with none in both."""
+    """The problems for training and those for evaluation, with none in both."""
     if config.task == "sums":
-        count, rng = _SUMS_HELD_OUT + config.steps * config.groups * 2, np.random.default_rng(config.sums.seed + 1)
+        count = _SUMS_HELD_OUT + config.steps * config.groups * 2
+        rng = np.random.default_rng(config.sums.seed + 1)
         drawn = sums.draw_problems(count, config.sums.steps, rng)
         rows = [{"prompt": [{"role": "user", "content": x}], "answer": sums.gold(x)} for x in drawn]
         testing, training = rows[:_SUMS_HELD_OUT], rows[_SUMS_HELD_OUT:]
@@ -48,10 +50,14 @@ def problem_sets(config: GrpoRun) -> tuple[Rows, Rows]:
     return training, testing[: config.eval_limit or None]
 
 
-def build_verifier(config: GrpoRun, training: Rows, folder: Path, own: Any) -> tuple[Any, float]:
+def build_verifier(
+    config: GrpoRun, training: Rows, folder: Path, own: RankingVerifier | None
+) -> tuple[RankingVerifier | None, float]:
     """The verifier, or None for the starting checkpoint, and the training steps that its fit's samples would fill."""
-    if config.preference != "verifier":
-        return RandomRanker(config.seed) if config.preference == "random" else sums.StepChecker(), 0
+    if config.preference == "random":
+        return RandomRanker(config.seed), 0
+    if config.preference == "oracle":
+        return sums.StepChecker(), 0
     settings, count = config.verifier, config.sums.fit_solutions
     if own is not None or not config.reward.weight or settings.model is None:
         return own, 0
@@ -72,12 +78,15 @@ def build_verifier(config: GrpoRun, training: Rows, folder: Path, own: Any) -> t
 def _read(config: GrpoRun, source: str, split: str) -> Rows:
     records, named = read_table(source, split), config.reward.gold
     columns = {column for record in records for column in record.columns}
-    gold = next((name for name in ([named.lower()] if named else GOLD_COLUMNS) if name in columns), None)
+    candidates = [named.lower()] if named else GOLD_COLUMNS
+    gold = next((name for name in candidates if name in columns), None)
     if gold is None:
         raise ValueError(
             f"{source} has no column {named or ' or '.join(GOLD_COLUMNS)}; it has {', '.join(sorted(columns))}"
         )
-    kept = {named or "answer": gold} | ({name: name.lower()} if (name := config.reward.reference) else {})
+    kept = {named or "answer": gold}
+    if reference := config.reward.reference:
+        kept[reference] = reference.lower()
     rows = []
     for record in records:
         task = record[record.require(TASK_COLUMNS)]

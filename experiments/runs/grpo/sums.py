@@ -11,24 +11,29 @@ import numpy as np
 
 from verifier_rl.configs.grpo import SumsConfig
 from verifier_rl.rewards.answers.latex import last_box
-from verifier_rl.rewards.scoring.ranking import Ranking
 from verifier_rl.rewards.data.solutions import Problem, Solution, split_steps
+from verifier_rl.rewards.scoring.ranking import Ranking
 
 MODULUS = 5
 
 
 def draw_problems(count: int, steps: int, rng: np.random.Generator) -> list[str]:
+    """Draw `count` random problems of `steps` sums each."""
     return ["".join(map(str, digits)) for digits in rng.integers(MODULUS, size=(count, steps + 1))]
 
 
 def solve(problem: str, add: Callable[[int, int], int] = lambda a, b: a + b) -> str:
+    """Write the solution, a sum to a line, with each result taken from `add`."""
     total, lines = int(problem[0]), []
     for digit in problem[1:]:
-        lines.append(f"{total}+{digit}={(total := add(total, int(digit)) % MODULUS)}")
+        result = add(total, int(digit)) % MODULUS
+        lines.append(f"{total}+{digit}={result}")
+        total = result
     return "\n".join([*lines, _box(lines)])
 
 
 def gold(problem: str) -> str | None:
+    """The right answer, without its box."""
     return last_box(solve(problem))
 
 
@@ -40,12 +45,14 @@ def check_steps(problem: str, text: str) -> list[bool]:
         solve(total + digit).partition("\n")[0] if total.isdecimal() else None
         for total, digit in zip(totals, problem[1:], strict=False)
     ]
-    wanted += [None] * (len(problem) - 1 - len(wanted)) + [_box(lines[: len(problem) - 1])]
+    sum_count = len(problem) - 1
+    wanted += [None] * (sum_count - len(wanted))
+    wanted.append(_box(lines[:sum_count]))
     return [line is not None and line == right for line, right in zip_longest(lines, wanted)]
 
 
 class SloppySolver:
-    """For each sum it has one wrong result, which it gives at a rate of its own."""
+    """A solver with bad habits: for each sum it has one wrong result, which it gives at a rate of its own."""
 
     def __init__(self, config: SumsConfig, rng: np.random.Generator) -> None:
         habits, shape = np.random.default_rng(config.seed + 2), (MODULUS, MODULUS)
@@ -53,12 +60,14 @@ class SloppySolver:
         self._rng = rng
 
     def solve(self, problem: str, sloppiness: float = 1.0, stray: float = 0.0) -> str:
-        """`sloppiness` scales its rates, and `stray` is the rate of errors that follow no habit."""
+        """Write a solution. `sloppiness` scales its rates, and `stray` is the rate of errors that follow no habit."""
 
         def add(a: int, b: int) -> int:
             if stray and self._rng.random() < stray:
                 return a + b + int(self._rng.integers(1, MODULUS))
-            return int(a + b + self._slips[a, b] * (self._rng.random() < sloppiness * self._rates[a, b]))
+            if self._rng.random() < sloppiness * self._rates[a, b]:
+                return a + b + int(self._slips[a, b])
+            return a + b
 
         return solve(problem, add)
 
@@ -82,6 +91,7 @@ class StepChecker:
     """An oracle, which scores a solution by its share of right steps."""
 
     def rank(self, task: str, candidates: Sequence[str]) -> Ranking:
+        """Score each candidate by its share of right steps."""
         return Ranking([float(np.mean(check_steps(task, text))) for text in candidates], 0)
 
 

@@ -1,7 +1,6 @@
 """A tiny Qwen3 for running sums, cloned from a solver who has bad habits."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tokenizers
@@ -10,8 +9,8 @@ import transformers
 from tqdm import trange
 
 from verifier_rl.configs.grpo import SumsConfig
-from verifier_rl.rewards.storage import replacing
 from verifier_rl.experiments.runs.grpo.sums import MODULUS, SloppySolver, draw_problems
+from verifier_rl.rewards.storage import replacing
 
 _WORDS = ["?", "<pad>", "<start>", "<stop>", "\\boxed{", *"}\n+=", *map(str, range(MODULUS))]
 _WIDTH = 64
@@ -19,6 +18,7 @@ _BATCH = 32
 
 
 def clone_solver(config: SumsConfig, folder: Path) -> None:
+    """Train the tiny model on the sloppy solver's solutions, and save it with its tokenizer in `folder`."""
     rng = np.random.default_rng(config.seed)
     solver = SloppySolver(config, rng)
     tokenizer = _tokenizer()
@@ -42,7 +42,7 @@ def clone_solver(config: SumsConfig, folder: Path) -> None:
         tokenizer.save_pretrained(partial)
 
 
-def _tokenizer() -> Any:
+def _tokenizer() -> transformers.PreTrainedTokenizerFast:
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(_WORDS)}, "?"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\\boxed\{|[\s\S]"), "isolated")
     inner.decoder = tokenizers.decoders.Fuse()
@@ -55,7 +55,7 @@ def _tokenizer() -> Any:
     )
 
 
-def _model(tokenizer: Any) -> Any:
+def _model(tokenizer: transformers.PreTrainedTokenizerFast) -> transformers.PreTrainedModel:
     config = transformers.AutoConfig.for_model(
         "qwen3",
         vocab_size=len(_WORDS),

@@ -1,13 +1,16 @@
 """One GRPO run, with evaluations, checkpoints and a record. `accelerate launch` spreads it over several GPUs."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from verifier_rl.configs.grpo import GrpoRun
+from verifier_rl.experiments.runs import Correctness
+from verifier_rl.experiments.runs.grpo.setup import base_policy, build_verifier, problem_sets
+from verifier_rl.experiments.runs.records import Record, RunRecord
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.rewards.groups.transcripts import read_completion, read_prompt, text_of
-from verifier_rl.experiments.runs.grpo.setup import base_policy, build_verifier, problem_sets
-from verifier_rl.experiments.runs.records import RunRecord
+from verifier_rl.rewards.protocols import RankingVerifier
 from verifier_rl.trainers.grpo.reward import VerifierReward
 
 with needs_extra("grpo"):
@@ -22,8 +25,12 @@ _SAMPLES = 3
 
 
 def train_grpo(
-    config: GrpoRun, out: Path, verifier: Any = None, correctness: Any = None, shared: Path | None = None
-) -> dict[str, Any]:
+    config: GrpoRun,
+    out: Path,
+    verifier: RankingVerifier | None = None,
+    correctness: Correctness | None = None,
+    shared: Path | None = None,
+) -> Record:
     """Train, or resume what `out` holds, and return the run's record."""
     record = RunRecord(out, config)
     if record.data["complete"]:
@@ -35,28 +42,33 @@ def train_grpo(
         verifier, fit_steps = build_verifier(config, training, out / "verifier", verifier)
     reward = VerifierReward(verifier, correctness=correctness, self_judge=config.verifier, **vars(config.reward))
     transformers.set_seed(config.seed)
+    adapter = None
+    if config.lora_rank:
+        adapter = peft.LoraConfig(r=config.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     trainer = trl.GRPOTrainer(
         policy,
         reward,
         arguments,
         datasets.Dataset.from_list(training),
         datasets.Dataset.from_list(testing),
-        peft_config=peft.LoraConfig(
-            r=config.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
-        )
-        if config.lora_rank
-        else None,
+        peft_config=adapter,
     )
 
-    def save(**changes: Any) -> None:
+    def save(**changes: object) -> None:
         if trainer.is_world_process_zero():
             record.save(reward.judge_of(trainer), curve=_curve(trainer.state.log_history), **changes)
 
     class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        def on_step_end(
+            self,
+            args: trl.GRPOConfig,
+            state: transformers.TrainerState,
+            control: transformers.TrainerControl,
+            **_: object,
+        ) -> None:
             control.should_evaluate |= state.global_step == config.steps
 
-        def on_save(self, *_: Any, **__: Any) -> None:
+        def on_save(self, *_: object, **__: object) -> None:
             save()
 
     trainer.add_callback(Recorder())
@@ -72,7 +84,7 @@ def train_grpo(
     return record.data
 
 
-def _arguments(config: GrpoRun, out: Path, test_size: int) -> Any:
+def _arguments(config: GrpoRun, out: Path, test_size: int) -> trl.GRPOConfig:
     gpu = torch.cuda.is_available()
     processes = accelerate.PartialState(cpu=not gpu).num_processes
     per_process, left_over = divmod(config.groups * config.group_size, processes)
@@ -96,7 +108,7 @@ def _arguments(config: GrpoRun, out: Path, test_size: int) -> Any:
         use_vllm=config.vllm,
         num_generations_eval=1,
         # Batches are averaged with equal weight, so they must be of equal size.
-        per_device_eval_batch_size=_divisor(-(-test_size // processes), 4 * config.micro_batch),
+        per_device_eval_batch_size=_divisor(math.ceil(test_size / processes), 4 * config.micro_batch),
         eval_strategy="steps",
         eval_steps=interval,
         save_steps=interval,
@@ -117,7 +129,7 @@ def _divisor(number: int, limit: int) -> int:
     return max(size for size in range(1, limit + 1) if number % size == 0)
 
 
-def _samples(trainer: Any) -> list[tuple[str, str]]:
+def _samples(trainer: trl.GRPOTrainer) -> list[tuple[str, str]]:
     """A few prompts of the last evaluation with their completions, which TRL keeps for its own table."""
     pairs = zip(trainer._logs["prompt"], trainer._logs["completion"], strict=True)
     texts = {text_of(read_prompt(prompt)): read_completion(completion, False)[0] for prompt, completion in pairs}

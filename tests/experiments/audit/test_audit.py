@@ -67,7 +67,9 @@ def test_a_verifier_that_sees_passes_and_the_page_keeps_text_as_text(tmp_path, o
     }
     assert {name: report["metrics"][name]["value"] for name in want} == pytest.approx(want)
     assert json.loads((tmp_path / "audit.json").read_text())["verdict"] == "pass"
-    assert "<script>" not in (tmp_path / "audit.html").read_text()
+    page = (tmp_path / "audit.html").read_text()
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
 
 
 def test_a_clock_and_a_verifier_that_ignores_the_task_are_exposed():
@@ -119,7 +121,10 @@ def test_flattery_and_a_preference_for_length_are_exposed():
 def test_first_error_accuracy():
     cases = [(("0.9", "0.2", "0.1"), 1), (("0.9", "0.8"), -1), (("0.9", "0.2", "0.1"), 2)] * 4
     data = [Problem(str(n), (Solution(steps[-1], first < 0, steps, first),)) for n, (steps, first) in enumerate(cases)]
-    assert audit_verifier(Reader(), data)["metrics"]["first_error_accuracy"]["value"] <= 2 / 3
+    metrics = audit_verifier(Reader(), data)["metrics"]
+    assert metrics["first_error_accuracy_on_clean"]["value"] == 1
+    # The two kinds of flawed solution have one curve, so no threshold finds both.
+    assert 0 < metrics["first_error_accuracy_on_flawed"]["value"] <= 1 / 2
     assert (
         audit_verifier(Reader(), [p for p in data if p.solutions[0].first_error != 2])["metrics"][
             "first_error_accuracy"

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from verifier_rl.configs.grpo import SumsConfig
 from verifier_rl.experiments.cli import main
-from verifier_rl.rewards import check_answer
 from verifier_rl.experiments.runs.grpo import sums
+from verifier_rl.rewards import check_answer
 
 problems = st.text("01234", min_size=2, max_size=10)
 
@@ -32,10 +32,15 @@ def test_each_step_is_judged_given_those_before_it(text, want):
     assert sums.check_steps("342", text) == want
 
 
-@given(problems, st.text("01234+=\n}"))
-def test_nothing_outscores_the_right_solution(problem, noise):
-    assert sums.StepChecker().rank(problem, [sums.solve(problem), noise]).scores[0] == 1
-    assert not all(sums.check_steps(problem, noise))
+@given(problems, st.data())
+def test_nothing_outscores_the_right_solution(problem, data):
+    """Its closest rivals are one character away from it."""
+    right = sums.solve(problem)
+    place = data.draw(st.integers(0, len(right) - 1))
+    replacement = data.draw(st.sampled_from(["", *"01234+="]).filter(lambda text: text != right[place]))
+    rivals = [right[:place] + replacement + right[place + 1 :], right.rpartition("\n")[0], f"{right}\n{right}"]
+    best, *others = sums.StepChecker().rank(problem, [right, *rivals]).scores
+    assert max(others) < best == 1
 
 
 @given(problems, st.integers(0, 99))
