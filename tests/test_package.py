@@ -110,7 +110,6 @@ USES = {
     "grpo": COMMAND("train sums --preference oracle --sums.updates 20 --steps 1 --eval-limit 2 --new-tokens 4"),
     "openai": "import verifier_rl.rewards.backends.remote.openai_api",
     "gemini": "import verifier_rl.rewards.backends.remote.gemini",
-    "slurm": "import verifier_rl.experiments.compare, submitit",
     "logging": "import tensorboard, wandb",
 }
 

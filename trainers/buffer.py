@@ -322,10 +322,14 @@ def _copy_row(batch: Batch, env: int, *, check: bool, key: str = "") -> Any:
     if isinstance(batch, dict):
         return {key: _copy_row(value, env, check=check, key=f" {key!r}") for key, value in batch.items()}
     row = batch[env : env + 1].copy()
-    # The product is several times faster than the exact test, and can only err by overflowing.
-    if check and row.dtype.kind == "f" and not math.isfinite(np.vdot(row, row)) and not np.isfinite(row).all():
+    if check and row.dtype.kind == "f" and not _is_finite(row):
         raise ValueError(f"The observation{key} of env {env} holds NaN or infinity: {row[0]}")
     return row
+
+
+def _is_finite(row: Array) -> bool:
+    """On a small row, Python's sum is several times faster than NumPy's test. It can err only by overflowing."""
+    return (row.size < 100 and math.isfinite(sum(row.ravel().tolist()))) or bool(np.isfinite(row).all())
 
 
 def _write(table: Batch, rows: Rows, values: Sequence[Any]) -> None:

@@ -39,8 +39,8 @@ class Job:
     train: Callable[[], object]
 
     def __call__(self) -> None:
-        # A run that outlived a killed `compare` still holds the lock, and is waited for.
         """Train, and leave the traceback of any error in the run's folder."""
+        # A run that outlived a killed `compare` still holds the lock, and is waited for.
         with FileLock(self.folder / ".lock"):
             try:
                 self.train()
