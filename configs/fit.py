@@ -9,6 +9,9 @@ from verifier_rl.configs.verifier import Precision
 FIT_FRAMES = 32
 """Frames taken from each rollout that is labelled by its time order."""
 
+PIXELS = "pixels"
+"""In place of a model's name: fit the head on raw pixels."""
+
 Combine = Literal["min", "product", "mean", "mean-log", "last"]
 Method = Literal["readout", "lora"]
 Loss = Literal["bradley-terry", "cross-entropy"]

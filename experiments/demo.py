@@ -1,9 +1,9 @@
 """The main job, small: fit a verifier, audit it, and train with and without it."""
 
-from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
-from verifier_rl.configs.presets import load_preset
+from verifier_rl.configs.presets import load_preset, override
 from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.audit import audit_verifier
 from verifier_rl.experiments.audit.report import summary
@@ -14,32 +14,32 @@ from verifier_rl.experiments.compare.summary import table
 from verifier_rl.experiments.reporting.page import text_table
 from verifier_rl.experiments.runs import records
 from verifier_rl.rewards.errors import VerifierError, needs_extra
+from verifier_rl.rewards.verifier import Verifier
 
 _AUDIT_SEEDS = 4_000_000
-_AUDIT_ROLLOUTS = 30
+_AUDIT_ROLLOUTS = 20
 
 
 def run_demo(out: Path, steps: int) -> None:
-    """Run the four stages on the fetch preset, with `steps` env steps for each arm, and keep it all in `out`."""
+    """Run the three stages on the metaworld preset, with `steps` env steps for each arm, and keep it all in `out`."""
     with needs_extra("all"):
-        from verifier_rl.experiments.runs.robot.setup import base_policy, build_verifier, env_maker
+        from verifier_rl.experiments.runs.robot.setup import build_verifier, env_maker
         from verifier_rl.wrappers.scripted import scripted_rollouts
 
-    preset = load_preset("fetch").run
-    assert isinstance(preset, RobotRun)
-    config, make_env = replace(preset, steps=steps, evaluations=8), env_maker(preset)
-    print(f"1/4 Fitting {config.verifier.model} on {config.fit_rollouts} scripted rollouts of Fetch pick-and-place")
-    verifier, _ = build_verifier(config, make_env, out.resolve() / "fitted")
-    print(f"2/4 Auditing it on {_AUDIT_ROLLOUTS} new rollouts")
+    # So short a run would not earn back the time that compiling takes.
+    short = {"steps": steps, "sparse_budget": 1, "evaluations": 10, "sac": {"compile": False}}
+    config = override(cast(RobotRun, load_preset("metaworld").run), short)
+    make_env, out = env_maker(config), out.resolve()
+    print(f"1/3 Fitting {config.verifier.model} on {config.fit_rollouts} videos of Meta-World's {config.task}")
+    verifier = cast(Verifier, build_verifier(config, make_env, out / "fitted", out)[0])
+    print(f"2/3 Auditing it on {_AUDIT_ROLLOUTS} new rollouts")
     with make_env() as env:
         report = audit_verifier(verifier, scripted_rollouts(env, _AUDIT_ROLLOUTS, _AUDIT_SEEDS, config.frames), out)
     print(summary(report))
     if report["verdict"] != "pass":
         raise VerifierError(f"The fitted verifier did not pass its audit: see {out / 'audit.html'}")
-    print("3/4 Cloning a weak flow policy from noisy demonstrations")
-    base_policy(config, out)
-    print("4/4 Steering it with DSRL-SAC, with the sparse reward and with the verifier's (one seed, so only a sketch)")
-    result = compare(replace(config, verifier=verifier.config), out, seeds=[0])
+    print("3/3 Training SAC with the sparse reward and with the verifier's (one seed, so only a sketch)")
+    result = compare(config, out, seeds=[0])
     print(text_table(table(result)))
     if failures := [cause for arm in result["arms"].values() for cause in arm["failed_seeds"].values()]:
         raise VerifierError(f"A run failed:\n{failures[0]}")

@@ -43,9 +43,9 @@ def ask_each(verifier: object, method: str, inputs: Sequence[tuple[object, objec
     # A subclass that overrides only the single call means that call to be used.
     owner = next((cls for cls in type(verifier).__mro__ if method in vars(cls)), None)
     if inputs and owner and f"{method}_many" in vars(owner):
-        results = _attempt(getattr(verifier, f"{method}_many"), inputs)
+        results = attempt(getattr(verifier, f"{method}_many"), inputs)
         return [results] * len(inputs) if isinstance(results, VerifierError) else list(results)
-    return [_attempt(getattr(verifier, method), *arguments) for arguments in inputs]
+    return [attempt(getattr(verifier, method), *arguments) for arguments in inputs]
 
 
 def checked(values: object, count: int, *, unit: bool) -> Floats | VerifierError:
@@ -65,7 +65,8 @@ def checked(values: object, count: int, *, unit: bool) -> Floats | VerifierError
     return VerifierError(f"The verifier must return {'values in [0, 1]' if unit else 'finite values'}: {array}")
 
 
-def _attempt[T](function: Callable[..., T], *arguments: object) -> T | VerifierError:
+def attempt[T](function: Callable[..., T], *arguments: object) -> T | VerifierError:
+    """The call's result, or its outage as a `VerifierError`. A bug is raised."""
     try:
         return function(*arguments)
     except VerifierError as error:

@@ -26,6 +26,8 @@ class Rollout:
     env_rewards: Floats = field(default_factory=lambda: np.zeros(0), repr=False)
     terminated: bool = False
     name: str = ""
+    goal_step: int | None = None
+    """For a success: the steps taken until it reached the goal and stayed there. None means all of them."""
 
     def save(self, path: Path) -> None:
         """Write a compressed `.npz` file."""

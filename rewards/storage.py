@@ -44,17 +44,18 @@ def write_json(path: Path, value: object) -> None:
         partial.write_text(json.dumps(value, indent=1, allow_nan=False, default=str) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path, version: int) -> dict[str, Any]:
-    """Reads a JSON object, whose `format_version` must be `version`."""
+def read_json(path: Path, version: int, *, oldest: int | None = None) -> dict[str, Any]:
+    """Reads a JSON object, whose `format_version` must be `version`, or from `oldest` up to it."""
     try:
         stored: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-    check_version(path, stored.get("format_version"), version)
+    if stored.get("format_version") not in range(oldest or version, version):
+        check_version(path, stored.get("format_version"), version)
     return stored
 
 
 def check_version(source: object, found: object, known: int) -> None:
     """Refuses a file whose format version is not the known one."""
     if found != known:
-        raise ValueError(f"{source} has format version {found}, and this verifier-rl reads only version {known}")
+        raise ValueError(f"{source} has format version {found}, and this verifier-rl writes version {known}")

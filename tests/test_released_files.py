@@ -69,11 +69,13 @@ def test_a_model_acts_the_same_and_its_buffer_loses_no_transition(name, algorith
 def test_a_comparison_gives_the_same_summary_and_gains_a_seed():
     before = read("comparison/summary.json")
     main(["report", "comparison"])
-    assert read("comparison/summary.json")["arms"] == before["arms"]
+    for name, arm in read("comparison/summary.json")["arms"].items():
+        assert {key: arm[key] for key in before["arms"][name]} == before["arms"][name]
 
     config = RobotRun(steps=20, evaluations=2, evaluation_episodes=1, sac=SacConfig(updates=1, warmup=30, batch_size=4))
     summary = compare(config, "comparison", ["verifier"], [1], make_env=Corridor, verifier=Brightness())
     assert summary["arms"]["verifier"]["seeds"] == [0, 1]
+    assert not read("comparison/verifier/seed-1/run.json")["config"]["refit"], "one arm never mixes two methods"
     assert set(summary["mujoco"]) == {"3.3.7", version("mujoco")}
     assert "whose contacts differ" in Path("comparison/report.html").read_text()
 

@@ -1,12 +1,14 @@
 """A Stable-Baselines3 replay buffer that stores each episode once the verifier has scored it."""
 
 import math
+import os
 import warnings
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, groupby
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,8 +17,11 @@ from numpy.typing import NDArray
 
 from verifier_rl.configs.checks import check_int, check_number
 from verifier_rl.rewards.errors import VerifierError, needs_extra
+from verifier_rl.rewards.progress.relabel import Relabelled
+from verifier_rl.rewards.protocols import ProgressVerifier
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.storage import check_version
+from verifier_rl.trainers.rescoring import Rescorable, Rescorer
 from verifier_rl.wrappers.relabelling import RelabelQueue
 from verifier_rl.wrappers.reward_spec import RewardSpec
 from verifier_rl.wrappers.step_info import KEY, Episode, StepInfo
@@ -74,6 +79,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         handle_timeout_termination: Bootstrap through time limits.
         n_steps: The length of n-step returns. By default, the trainer's.
         gamma: The discount, where no SB3 trainer gives its own.
+        refit: Let a fitted verifier learn from the run's outcomes, and give stored transitions its new rewards.
         repeatable: Wait for each episode's score, so that a seed always gives the same buffer.
         max_pending: With more episodes waiting than this, training waits for the verifier.
         max_failures: Training stops once this many of twice as many recent episodes could not be scored.
@@ -84,6 +90,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         bonuses: What the verifier added at that step.
         episodes: The place of each episode that still has a row, oldest first.
         queue: The episodes that wait for their scores.
+        rescorer: What refits the verifier, or None without `refit`.
 
     Example:
         ```python
@@ -95,6 +102,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
     _attached: object
 
     def __new__(cls, buffer_size: int = 0, observation_space: object = None, *_: object, **__: object) -> Self:
+        """Dict observations get SB3's storage for them."""
         if isinstance(observation_space, spaces.Dict) and not issubclass(cls, DictReplayBuffer):
             cls = _for_dict_observations(cls)
         return super().__new__(cls)
@@ -111,6 +119,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         *,
         n_steps: int | None = None,
         gamma: float | None = None,
+        refit: bool = True,
         repeatable: bool = False,
         max_pending: int = 64,
         max_failures: int = 8,
@@ -133,6 +142,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         """Each env's transitions of its running episode."""
         self._returns = RunningMeanStd()
         self._forget_episodes()
+        self._use(Rescorer() if refit else None)
 
     def attach(self, env: VecEnv, gamma: float, n_steps: int) -> None:
         """Take the trainer's discount and `n_steps`, and its envs' verifiers. SB3's trainers call this themselves."""
@@ -197,11 +207,11 @@ class RelabelingReplayBuffer(ReplayBuffer):
         """Store the episodes that have their scores, or with `wait` all that can get one now."""
         for transitions, relabelled in self.queue.collect(wait=wait):
             if transitions[-1].step - transitions[0].step == len(transitions) - 1:
-                self._store(transitions, relabelled.bonus)
+                self._store(transitions, relabelled)
                 continue
             # Format 1 lost the step at which a callback stopped training. No return may reach across that gap.
             for _, run in groupby(enumerate(transitions), lambda pair: pair[1].step - pair[0]):
-                self._store([transition for _, transition in run], relabelled.bonus)
+                self._store([transition for _, transition in run], relabelled)
 
     def flush(self) -> None:
         """Wait until every finished episode is stored. Raises `VerifierError` if one cannot be, and keeps it."""
@@ -221,6 +231,15 @@ class RelabelingReplayBuffer(ReplayBuffer):
         self.queue = self.queue.emptied()
         self._open, self._returns = {}, RunningMeanStd()
         self._forget_episodes()
+        self._use(self.rescorer and Rescorer())
+
+    def save_refitted(self, verifier: ProgressVerifier, out: str | os.PathLike[str]) -> None:
+        """Write the verifier as this run has refitted it to a new folder, which `Verifier(out)` loads."""
+        if self.rescorer is None:
+            raise ValueError("This buffer refits no verifier: it was made with refit=False, or by release 0.1.0")
+        if Path(out).exists() and any(Path(out).iterdir()):
+            raise ValueError(f"{out} is not empty. Choose a new folder.")
+        self.rescorer.save(verifier, Path(out))
 
     def rows(self, episode: StoredEpisode) -> Rows:
         """The rows of the episode's transitions that have not been overwritten, in order."""
@@ -236,6 +255,11 @@ class RelabelingReplayBuffer(ReplayBuffer):
             later = (rows[reaching] + ahead) % self.buffer_size
             rewards[reaching] += self._discount() ** ahead * (self.env_rewards[later, 0] + self.bonuses[later, 0])
         self.rewards[rows, 0] = rewards
+
+    def _use(self, rescorer: Rescorer[StoredEpisode] | None) -> None:
+        self.rescorer = rescorer
+        if rescorer is not None:
+            self.queue.relabel = rescorer.relabel
 
     def _forget_episodes(self) -> None:
         self.bonuses = np.zeros_like(self.rewards)
@@ -260,7 +284,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         else:
             self.queue.put_unseen(transitions, transitions[-1].step + 1, env)
 
-    def _store(self, transitions: list[_Transition], bonus: Floats) -> None:
+    def _store(self, transitions: list[_Transition], relabelled: Relabelled) -> None:
         """Write consecutive transitions, each with the reward, the discount and the end of its n-step window."""
         transitions = transitions[-self.buffer_size :]
         steps, observations, following, actions, env_rewards, dones, timeouts = zip(*transitions, strict=True)
@@ -270,7 +294,9 @@ class RelabelingReplayBuffer(ReplayBuffer):
         self.pos, self.full = self._stored % self.buffer_size, self._stored >= self.buffer_size
         self.episodes.append(episode)
         while self.episodes[0].start + self.episodes[0].length <= self._stored - self.buffer_size:
-            self.episodes.popleft()
+            overwritten = self.episodes.popleft()
+            if self.rescorer is not None:
+                self.rescorer.forget(overwritten)
 
         rows, order = self.rows(episode), np.arange(count)
         windows = np.minimum(self.n_steps, count - order)
@@ -281,11 +307,22 @@ class RelabelingReplayBuffer(ReplayBuffer):
         self.dones[rows, 0] = [dones[end] for end in ends]
         self.timeouts[rows, 0] = [self.handle_timeout_termination and timeouts[end] for end in ends]
         self.env_rewards[rows, 0], self.discounts[rows, 0], self._windows[rows] = env_rewards, gamma**windows, windows
-        bonuses = bonus[steps[0] : steps[0] + count]
-        self.set_bonuses(rows, bonuses)
+        if self.rescorer is not None and isinstance(relabelled, Rescorable):
+            bonuses = self._give(episode, self.rescorer.add(episode, relabelled))
+            for stored, bonus in self.rescorer.rescore_if_due():
+                self._give(stored, bonus)
+        else:
+            bonuses = self._give(episode, relabelled.bonus)
         returns = np.array(list(accumulate((bonuses + env_rewards).tolist(), lambda total, new: gamma * total + new)))
         mean = returns.sum() / count
         self._returns.update_from_moments(mean, (returns - mean) @ (returns - mean) / count, count)
+
+    def _give(self, episode: StoredEpisode, bonus: Floats) -> Floats:
+        """Set the rewards of an episode's remaining rows from the bonus at each of its steps, and return their part."""
+        rows, end = self.rows(episode), episode.first_step + episode.length
+        bonuses = bonus[end - len(rows) : end]
+        self.set_bonuses(rows, bonuses)
+        return bonuses
 
     def _normalize_reward(self, reward: Array, env: VecNormalize | None = None) -> Array:  # type: ignore[override]
         """VecNormalize's own statistics never see the bonus: on a sparse reward they would blow it up to the clip."""
@@ -304,6 +341,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
             self.format_version, self.gamma = FORMAT_VERSION, self.gamma if self.n_steps > 1 else None
             self._forget_episodes()
         check_version("The saved replay buffer", self.format_version, FORMAT_VERSION)
+        self._use(state.get("rescorer"))  # Rows of format 1 cannot be rescored, so their verifier must stay as it is.
 
 
 class RelabelingDictReplayBuffer(RelabelingReplayBuffer, DictReplayBuffer):  # type: ignore[misc]

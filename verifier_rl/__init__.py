@@ -41,6 +41,9 @@ __all__ = list(_HOMES)
 
 gymnasium.register("verifier_rl/Libero-v0", "verifier_rl.wrappers.envs.libero:LiberoEnv", max_episode_steps=400)
 gymnasium.register("verifier_rl/Fetch-v0", "verifier_rl.wrappers.envs.fetch:FetchEnv", max_episode_steps=60)
+gymnasium.register(
+    "verifier_rl/MetaWorld-v0", "verifier_rl.wrappers.envs.metaworld:MetaWorldEnv", max_episode_steps=500
+)
 wrapt.register_post_import_hook("verifier_rl.trainers.sb3_hooks:install", "stable_baselines3")
 
 

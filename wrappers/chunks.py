@@ -43,6 +43,19 @@ class ActionChunks[Obs](gym.Wrapper[Obs, Array, Obs, Array], RecordConstructorAr
         return observation, success - 1.0, terminated or success, truncated, info | {"env_reward": total}
 
 
+class HeldActions[Obs](gym.Wrapper[Obs, Array, Obs, Array], RecordConstructorArgs):
+    """Repeat each action for `steps` of the env's steps, as one of `ActionChunks`' chunks."""
+
+    def __init__(self, env: gym.Env[Obs, Array], steps: int) -> None:
+        RecordConstructorArgs.__init__(self, steps=steps)
+        gym.Wrapper.__init__(self, env)
+        self._chunks, self._steps = ActionChunks(env, steps), steps
+
+    def step(self, action: Array) -> tuple[Obs, float, bool, bool, dict[str, Any]]:
+        """The chunk's result: a reward of -1, or 0 on success."""
+        return self._chunks.step(np.repeat(action[None], self._steps, axis=0))
+
+
 class Cameras(gym.ObservationWrapper[Observation, Array, Observation], RecordConstructorArgs):
     """Add the named cameras' upright images to each observation of a LIBERO or Fetch env."""
 

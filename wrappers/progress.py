@@ -87,6 +87,7 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
         self._rewards: list[float] | None = None
         """Of the running episode. None between episodes."""
         self._success: bool | None = None
+        self._goal_step: int | None = None
         self._interrupted: Episode | None = None
         self._prefix, self._episodes, self._name = uuid.uuid4().hex[:8], 0, ""
 
@@ -98,7 +99,7 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
         observation, info = self.env.reset(seed=seed, options=options)
         self._recorder.record(0)
         previous, self._name = self._name, f"{self._prefix}-{self._episodes + 1:06d}"
-        self._rewards, self._success = [], None
+        self._rewards, self._success, self._goal_step = [], None, None
         return observation, {**info, KEY: StepInfo(-1, previous)}
 
     def step(self, action: Act) -> tuple[Obs, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -110,6 +111,7 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
         if not math.isfinite(number := float(reward)):
             raise ValueError(f"The env's reward at step {step} of its episode is {number}")
         self._success = success_flag(info)
+        self._goal_step = (self._goal_step or step + 1) if self._success else None
         rewards.append(number)
         self._recorder.record(step + 1, last=over)
         episode = self._finish(rewards, bool(terminated)) if over else None
@@ -122,7 +124,7 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
         steps, frames = self._recorder.frames()
         task = self.get_wrapper_attr("instruction") if self._task is None else self._task
         success = _sparse_success(rewards) if self._success is None and terminated else self._success
-        rollout = Rollout(task, frames, success, steps, np.array(rewards), terminated, self._name)
+        rollout = Rollout(task, frames, success, steps, np.array(rewards), terminated, self._name, self._goal_step)
         if self._folder is not None:
             rollout.save(Path(self._folder, f"{self._name}.npz"))
         return Episode(rollout, self.reward_spec)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_for
 from dataclasses import dataclass, replace
@@ -16,7 +16,8 @@ from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.background import DaemonExecutor
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
-from verifier_rl.rewards.metrics import auroc, mean_or_none, voc
+from verifier_rl.rewards.metrics import mean_or_none, voc
+from verifier_rl.rewards.progress.health import confusion, final_scores
 from verifier_rl.rewards.progress.relabel import Relabelled, relabel, with_curve
 from verifier_rl.rewards.protocols import ProgressVerifier
 from verifier_rl.rewards.rollouts import Rollout
@@ -33,6 +34,8 @@ _SECOND_CHANCES = 2
 _FIRST_FAILURES = 3
 """Failed episodes that stop a run whose verifier has never worked."""
 _RECENT = 100
+_CHECK_INTERVAL = 50
+"""Scored episodes between two looks at whether failures score like successes."""
 
 
 # Saved buffers name these two classes, and those of format 1 lack the fields that have defaults.
@@ -49,7 +52,7 @@ class _Job[T]:
 
 @dataclass(frozen=True)
 class _Scored:
-    success: bool
+    success: bool | None
     curve: Floats
     steps: Sequence[int] = range(32)
 
@@ -87,6 +90,8 @@ class RelabelQueue[T]:
         self.repeatable, self.max_pending, self.max_failures = repeatable, max_pending, max_failures
         self.gamma: float | None = None
         """The trainer's discount, which replaces the wrapper's."""
+        self.relabel: Callable[[Sequence[Rollout], ProgressVerifier, ShapingConfig], Results] = relabel
+        """What the background thread calls on each batch."""
         self.scored = self.imputed = self.retries = 0
         self.last_error: VerifierError | None = None
         self._waiting: list[_Job[T]] = []
@@ -96,6 +101,7 @@ class RelabelQueue[T]:
         self._successes: deque[bool] = deque(maxlen=_RECENT)
         self._first_tries: deque[bool] = deque(maxlen=2 * max_failures)
         """For each recent episode, whether its first round of tries worked."""
+        self._confused = False
         self._stop: BaseException | None = None
         self._specs: Sequence[RewardSpec] = ()
         self._future: Future[Results] | None = None
@@ -169,18 +175,26 @@ class RelabelQueue[T]:
 
     def health(self) -> dict[str, float]:
         """True success in recent episodes, the verifier's view of those that it scored, and the queue's counts."""
-        finals = [episode.curve[-1] for episode in self._recent]
         usage = getattr(self._specs[0].verifier, "usage", None) if self._specs else None
         values = {
             "letter_mass": usage.letter_mass if isinstance(usage, Usage) else None,
             "success": mean_or_none(list(self._successes)),
-            "final_score": mean_or_none(finals),
-            "auroc": auroc(finals, [episode.success for episode in self._recent]),
+            **self._final_scores(),
             "voc": mean_or_none([episode.voc for episode in self._recent if episode.success]),
             "curve_range": mean_or_none([np.ptp(episode.curve) for episode in self._recent]),
             **{name: getattr(self, name) for name in ("scored", "imputed", "retries", "pending")},
         }
         return {name: value for name, value in values.items() if value is not None}
+
+    def _final_scores(self) -> dict[str, float | None]:
+        finals = [float(episode.curve[-1]) for episode in self._recent]
+        return final_scores(finals, [episode.success for episode in self._recent])
+
+    def _warn_if_newly_confused(self) -> None:
+        message = confusion(self._final_scores())
+        if message and not self._confused:
+            _log.warning(message)
+        self._confused = message is not None
 
     def _spec(self, job: _Job[T]) -> RewardSpec:
         return job.spec or self._specs[job.env % len(self._specs)]
@@ -203,13 +217,13 @@ class RelabelQueue[T]:
         return self._future
 
     def _score(self, rollouts: list[Rollout], verifier: ProgressVerifier, shaping: ShapingConfig) -> Results:
-        results = relabel(rollouts, verifier, shaping)
+        results = self.relabel(rollouts, verifier, shaping)
         for _ in range(_TRIES - 1):
             again = [index for index, result in enumerate(results) if isinstance(result, VerifierError)]
             if not again:
                 break
             self.retries += len(again)
-            retried = relabel([rollouts[index] for index in again], verifier, shaping)
+            retried = self.relabel([rollouts[index] for index in again], verifier, shaping)
             for index, result in zip(again, retried, strict=True):
                 results[index] = result
         return results
@@ -226,9 +240,11 @@ class RelabelQueue[T]:
                 continue
             ready.append((job.payload, result))
             if result.curve is not None:
-                self._recent.append(_Scored(bool(job.rollout.success), result.curve, job.rollout.steps))
+                self._recent.append(_Scored(job.rollout.success, result.curve, job.rollout.steps))
                 self._first_tries.append(True)
                 self.scored += 1
+                if self.scored % _CHECK_INTERVAL == 0:
+                    self._warn_if_newly_confused()
         if self._failed and self.scored > scored_before and not self._stop:
             ready += self._impute_hopeless(verifier_works=True)
             for job in self._failed:
@@ -257,7 +273,7 @@ class RelabelQueue[T]:
             if len(job.rollout.frames) and not unreadable:
                 self._failed.append(job)
                 continue
-            alike = [episode for episode in self._recent if episode.success == bool(job.rollout.success)]
+            alike = [episode for episode in self._recent if bool(episode.success) == bool(job.rollout.success)]
             states = len(job.rollout.env_rewards) + 1
             curve = np.mean([episode.stretched(states) for episode in alike or self._recent], axis=0)
             rollout = replace(job.rollout, steps=range(states))

@@ -1,5 +1,6 @@
-"""Scripted controllers, whose demonstrations train the small flow policy."""
+"""Scripted controllers, whose demonstrations fit a verifier or train the small flow policy."""
 
+import warnings
 from collections.abc import Generator, Iterator
 from itertools import cycle
 from typing import Any, Literal
@@ -13,41 +14,55 @@ from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.wrappers.envs.base import Array, Observation
 from verifier_rl.wrappers.envs.fetch import FetchEnv
 from verifier_rl.wrappers.envs.libero import LiberoEnv
+from verifier_rl.wrappers.envs.metaworld import MetaWorldEnv
 from verifier_rl.wrappers.frame_recorder import FrameRecorder
 
 Fault = Literal["miss", "drop", "wrong"]
-Script = Generator[Floats, Observation]
+Script = Generator[Floats, Any]
+"""Yields an action, and is sent the next observation."""
 
+ROLLOUT_NOISE = 0.1
 _DRIFT_STEPS = 5
 
 
-def demonstrate(
-    env: gym.Env[Observation, Array],
-    seed: int,
-    noise: float = 0.0,
-    fault: Fault | None = None,
-    recorder: FrameRecorder | None = None,
-) -> Iterator[tuple[Observation, Floats, dict[str, Any]]]:
-    """Run one episode, yielding each observation, the action taken there and the resulting info.
+def script(
+    env: gym.Env[Any, Array], observation: Any, seed: int, noise: float = 0.0, fault: Fault | None = None
+) -> Script:
+    """The controller for an env that has just been reset.
 
     `noise` is the deviation of a push on the action, redrawn every few steps. A `fault` makes the script grasp beside
     the object, let go of it on the way, or (in LIBERO) take another one.
     """
     rng, base = np.random.default_rng(seed), env.unwrapped
-    observation, _ = env.reset(seed=seed)
     if isinstance(base, FetchEnv):
-        script, pushed = _fetch(observation, rng, fault), [1, 1, 1, 1]
+        steady, pushed = _fetch(observation, rng, fault), [1, 1, 1, 1]
     elif isinstance(base, LiberoEnv):
-        script, pushed = _libero(base, observation, rng, fault), [1, 1, 1, 0, 0, 0, 0]
+        steady, pushed = _libero(base, observation, rng, fault), [1, 1, 1, 0, 0, 0, 0]
+    elif isinstance(base, MetaWorldEnv):
+        steady, pushed = _metaworld(base, observation, rng, fault), [1, 1, 1, 0]
     else:
         raise ValueError(f"There is no scripted controller for {base}")
-    action, step = next(script), 0
+    action = next(steady)
+    while True:
+        push = rng.normal(0, noise, len(pushed)) * pushed
+        for _ in range(_DRIFT_STEPS):
+            action = steady.send((yield np.clip(np.clip(action, -1, 1) + push, -1, 1)))
+
+
+def demonstrate[Obs](
+    env: gym.Env[Obs, Array],
+    seed: int,
+    noise: float = 0.0,
+    fault: Fault | None = None,
+    recorder: FrameRecorder | None = None,
+) -> Iterator[tuple[Obs, Floats, dict[str, Any]]]:
+    """Run one episode of the `script`, yielding each observation, the action taken there and the resulting info."""
+    observation, _ = env.reset(seed=seed)
+    controller = script(env, observation, seed, noise, fault)
+    action, step = next(controller), 0
     if recorder:
         recorder.record(0)
     while True:
-        if step % _DRIFT_STEPS == 0:
-            push = rng.normal(0, noise, len(pushed)) * pushed
-        action = np.clip(np.clip(action, -1, 1) + push, -1, 1)
         following, _, terminated, truncated, info = env.step(action)
         if recorder:
             recorder.record(step + 1)
@@ -55,19 +70,22 @@ def demonstrate(
         if terminated or truncated:
             return
         observation, step = following, step + 1
-        action = script.send(observation)
+        action = controller.send(observation)
 
 
-def scripted_rollouts(env: gym.Env[Observation, Array], count: int, seed: int, frames: int) -> list[Rollout]:
-    """Lightly disturbed episodes, of which three in ten are given a fault. Each is labelled by the simulator."""
+def scripted_rollouts(
+    env: gym.Env[Any, Array], count: int, seed: int, frames: int, *, faulty: bool = True
+) -> list[Rollout]:
+    """Lightly disturbed episodes, each labelled by the simulator. If `faulty`, three in ten are given a fault."""
     faults: Iterator[Fault] = cycle(
-        ["miss", "drop"] if isinstance(env.unwrapped, FetchEnv) else ["wrong", "miss", "drop"]
+        ["wrong", "miss", "drop"] if isinstance(env.unwrapped, LiberoEnv) else ["miss", "drop"]
     )
     rollouts = []
     for index in trange(count, desc="Scripted rollouts", leave=False):
-        fault = next(faults) if index % 10 in (2, 5, 8) else None
+        fault = next(faults) if faulty and index % 10 in (2, 5, 8) else None
         recorder = FrameRecorder(env, frames)
-        rewards = [float(info["is_success"]) for *_, info in demonstrate(env, seed + index, 0.1, fault, recorder)]
+        episode = demonstrate(env, seed + index, ROLLOUT_NOISE, fault, recorder)
+        rewards = [float(info["is_success"]) for *_, info in episode]
         steps, pictures = recorder.frames()
         task, success = env.get_wrapper_attr("instruction"), bool(rewards[-1])
         name = f"{seed + index}-{fault or 'clean'}"
@@ -126,3 +144,22 @@ def _libero(env: LiberoEnv, observation: Observation, rng: np.random.Generator, 
             observation = yield np.array([*(12 * offset), 0, 0, 0, grip])
     while True:
         observation = yield np.array([*(12 * (over - observation["state"][:3])), 0, 0, 0, -1])
+
+
+def _metaworld(env: MetaWorldEnv, observation: Array, rng: np.random.Generator, fault: Fault | None) -> Script:
+    """Meta-World's own expert. To miss, it misjudges where its hand is. To drop, it withdraws after a while."""
+    from metaworld.policies import ENV_POLICY_MAP
+
+    if fault == "wrong":
+        raise ValueError("Meta-World's experts can only miss or drop")
+    expert, error = ENV_POLICY_MAP[f"{env.task}-v3"](), _beside(rng, 0.12 * (fault == "miss"))
+    steps_left = rng.integers(15, 40) if fault == "drop" else np.inf
+    while steps_left:
+        believed = observation.astype(float)
+        believed[:3] += error
+        with warnings.catch_warnings(action="ignore"):  # It warns whenever its action is to be clipped.
+            action = expert.get_action(believed)
+        observation = yield action
+        steps_left -= 1
+    while True:
+        yield np.array([0, -0.1, 0.2, -1])

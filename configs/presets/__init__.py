@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args, get_origin
 
 from verifier_rl.configs.checks import check_choice
+from verifier_rl.configs.fit import PIXELS
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.configs.robot import RobotRun
 
@@ -21,6 +22,11 @@ _ARMS: dict[type, dict[str, dict[str, object]]] = {
     RobotRun: {
         "sparse": {"reward": "sparse"},
         "verifier": {},
+        "frozen": {"refit": False},
+        "pixels": {"verifier": {"model": PIXELS}},
+        "dense": {"reward": "dense"},
+        "demos": {"reward": "sparse", "demos": True},
+        "verifier+demos": {"demos": True},
         "paper": {"form": "paper"},
         "potential": {"form": "potential"},
         "clock": {"reward": "clock"},
@@ -64,9 +70,13 @@ def load_preset(name: str) -> Preset:
 
 
 def arm_of(run: Run, arm: str, seed: int) -> Run:
-    """The run with only its reward and its seed changed."""
+    """The run with only its reward and its seed changed, and for a robot's sparse arm its budget."""
     arms = _ARMS[type(run)]
     check_choice("arm", arm, arms)
+    if isinstance(run, RobotRun) and arm == "sparse":
+        run = replace(run, steps=run.steps * run.sparse_budget, evaluations=run.evaluations * run.sparse_budget)
+    if isinstance(run, RobotRun) and arm == "pixels" and not run.fit_rollouts:
+        raise ValueError("The pixels arm needs fit_rollouts, to fit its head on")
     return override(run, arms[arm] | {"seed": seed})
 
 

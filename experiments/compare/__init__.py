@@ -43,8 +43,8 @@ def compare(
     Args:
         config: The settings that all runs share, a `RobotRun` or a `GrpoRun`. Its seed is not used.
         out: The folder for the report, and for each run in `ARM/seed-N/`.
-        arms: The rewards to compare. Robots have sparse, verifier, paper, potential, clock and oracle. GRPO has
-            sparse, verifier, random and oracle.
+        arms: The rewards to compare. Robots have sparse, verifier, frozen, pixels, paper, potential and clock; Fetch
+            also oracle; and Meta-World dense, demos and verifier+demos. GRPO has sparse, verifier, random and oracle.
         seeds: Each arm runs once with each.
         workers: How many local runs go at once. Unset: one per core, or one where there is a GPU.
         slurm: submitit's parameters, such as `slurm_partition` and `timeout_min`, to run on a cluster instead.
@@ -66,22 +66,25 @@ def compare(
         ```
     """
     out, config = Path(out).resolve(), replace(config, seed=0)
+    plan = _stored_plan(out)
+    config = records.as_begun(config, plan and plan["config"])
     start = partial(train, shared=out, make_env=make_env, policy=policy, verifier=verifier, correctness=correctness)
-    jobs = []
+    jobs, steps = [], 0
     for seed in dict.fromkeys(seeds):
         for arm in dict.fromkeys(arms):
-            folder = run_folder(out, arm, seed)
-            jobs.append(Job(folder, partial(start, arm_of(config, arm, seed), folder)))
+            folder, run = run_folder(out, arm, seed), arm_of(config, arm, seed)
+            jobs.append(Job(folder, partial(start, run, folder)))
+            steps += run.steps
     if workers is None:
         workers = 1 if shutil.which("nvidia-smi") else os.process_cpu_count() or 1
     check_int("workers", workers, 1)
-    _extend_plan(out, config, arms, seeds)
+    _extend_plan(out, plan, config, arms, seeds)
     unfinished = [job for job in jobs if not records.is_complete(job.folder)]
     for job in unfinished:
         job.folder.mkdir(parents=True, exist_ok=True)
         (job.folder / FAILURE).unlink(missing_ok=True)
 
-    with tqdm(total=len(jobs) * config.steps, unit="step", desc=f"{len(jobs)} runs") as bar:
+    with tqdm(total=steps, unit="step", desc=f"{len(jobs)} runs") as bar:
 
         def show_progress() -> None:
             bar.update(sum(records.last_evaluated_step(job.folder) for job in jobs) - bar.n)
@@ -94,12 +97,18 @@ def compare(
     return write_report(out)
 
 
-def _extend_plan(out: Path, config: Run, arms: Sequence[str], seeds: Sequence[int]) -> None:
-    """Once a run has started in it, a folder may gain arms and seeds, but never other settings."""
-    plan: dict[str, Any] = {"format_version": FORMAT_VERSION, "config": records.plain(config), "runs": {}}
-    if (out / PLAN).exists() and any(out.glob(f"*/*/{records.RECORD}")):
-        plan = read_json(out / PLAN, FORMAT_VERSION)
-        records.refuse_other_settings(out, plan["config"], records.plain(config))
+def _stored_plan(out: Path) -> dict[str, Any] | None:
+    """The folder's plan, once a run has started in it."""
+    started = (out / PLAN).exists() and any(out.glob(f"*/*/{records.RECORD}"))
+    return read_json(out / PLAN, FORMAT_VERSION) if started else None
+
+
+def _extend_plan(
+    out: Path, plan: dict[str, Any] | None, config: Run, arms: Sequence[str], seeds: Sequence[int]
+) -> None:
+    """A folder may gain arms and seeds, but never other settings."""
+    plan = plan or {"format_version": FORMAT_VERSION, "config": records.plain(config), "runs": {}}
+    records.refuse_other_settings(out, plan["config"], records.plain(config))
     for arm in arms:
         plan["runs"][arm] = sorted({*plan["runs"].get(arm, ()), *seeds})
     write_json(out / PLAN, plan)

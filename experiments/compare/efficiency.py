@@ -51,7 +51,22 @@ def efficiency(
     the end of its budget. Both err against the arm.
     """
     used = [target for target in targets if baseline.reach(target) and arm.reach(target)]
+    return *_mean_ratio(baseline, arm, used), used
 
+
+def efficiency_at_least(
+    baseline: Curves, arm: Curves, targets: Sequence[float]
+) -> tuple[float | None, list[float] | None]:
+    """The mean ratio and its interval over every target that neither meets at the start.
+
+    A baseline that misses a target is taken to reach it at the end of its budget, and an arm that misses it scores 0.
+    """
+    return _mean_ratio(
+        baseline, arm, [target for target in targets if baseline.reach(target) != 0 != arm.reach(target)]
+    )
+
+
+def _mean_ratio(baseline: Curves, arm: Curves, used: Sequence[float]) -> tuple[float | None, list[float] | None]:
     def ratio(baseline_seeds: Indices | slice = slice(None), arm_seeds: Indices | slice = slice(None)) -> float:
         ratios = []
         for target in used:
@@ -65,8 +80,8 @@ def efficiency(
         return float(np.mean(ratios)) if ratios else np.nan
 
     if not used:
-        return None, None, []
+        return None, None
     seeds = [np.arange(len(curves.success)) for curves in (baseline, arm)]
     if arm is baseline or min(map(len, seeds)) < 2:
-        return ratio(), None, used
-    return ratio(), interval(seeds, ratio), used
+        return ratio(), None
+    return ratio(), interval(seeds, ratio)

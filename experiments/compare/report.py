@@ -10,6 +10,7 @@ from verifier_rl.experiments.compare.layout import run_folder
 from verifier_rl.experiments.compare.summary import Comparison, Summary, read_comparison, summarise, table
 from verifier_rl.experiments.reporting.page import Page, show
 from verifier_rl.experiments.runs.records import Record
+from verifier_rl.rewards.progress.health import confusion
 from verifier_rl.rewards.storage import write_json
 
 
@@ -32,8 +33,13 @@ def _page(out: Path, summary: Summary, comparison: Comparison, curves: Figure) -
     page.table(header, rows)
     page.text(
         "The ratio is the steps that sparse needs over the steps that an arm needs, averaged over the targets that "
-        "both reach. Brackets hold 95% intervals from resampling seeds. Bands are one standard error."
+        "both reach. At least counts every target: one that sparse misses at its budget, and one that the arm misses "
+        "as 0. Brackets hold 95% intervals from resampling seeds. Bands are one standard error."
     )
+    for name, runs in comparison.arms.items():
+        for seed, run in runs.finished.items():
+            if run["curve"] and (message := confusion(run["curve"][-1]["verifier"])):
+                page.text(f"{name}, seed {seed}: {message}")
     if len(summary["mujoco"]) > 1:
         page.text(f"These runs trained on MuJoCo {' and '.join(summary['mujoco'])}, whose contacts differ.")
     page.figure(curves, "Learning curves")
@@ -41,7 +47,7 @@ def _page(out: Path, summary: Summary, comparison: Comparison, curves: Figure) -
         for seed, cause in arm["failed_seeds"].items():
             page.text(f"{name}, seed {seed}: failed, and is in none of these figures", "h2")
             page.text(cause, "pre")
-    page.text("Steps to each target, with those spent on fitting the verifier", "h2")
+    page.text("Steps to each target, with those spent on demonstrations", "h2")
     reached = [[name, *map(_steps_cell, arm["steps_to_target"])] for name, arm in arms.items() if arm["seeds"]]
     page.table(["Arm", *map(show, summary["targets"])], reached)
     page.text("The verifier's cost per run", "h2")

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from verifier_rl.experiments.compare.efficiency import Curves, efficiency, passed_through
+from verifier_rl.experiments.compare.efficiency import Curves, efficiency, efficiency_at_least, passed_through
 from verifier_rl.experiments.compare.layout import FAILURE, FORMAT_VERSION, PLAN, run_folder
 from verifier_rl.experiments.reporting.estimates import estimate
 from verifier_rl.experiments.reporting.page import show
@@ -15,7 +15,13 @@ from verifier_rl.rewards.metrics import mean_or_none
 from verifier_rl.rewards.storage import read_json
 
 BASELINE = "sparse"
-LABELS = {"oracle": "oracle (ground truth)", "clock": "clock (control)", "random": "random (control)"}
+LABELS = {
+    "oracle": "oracle (ground truth)",
+    "dense": "dense (hand-written)",
+    "pixels": "pixels (control)",
+    "clock": "clock (control)",
+    "random": "random (control)",
+}
 
 
 class ArmSummary(TypedDict):
@@ -24,6 +30,8 @@ class ArmSummary(TypedDict):
     seeds: list[int]
     efficiency_ratio: float | None
     ci95: list[float] | None
+    efficiency_at_least: float | None
+    efficiency_at_least_ci95: list[float] | None
     targets_used: list[float]
     steps_to_target: list[float | None]
     fit_steps: float | None
@@ -90,16 +98,17 @@ def summarise(comparison: Comparison) -> Summary:
 
 def table(summary: Summary) -> list[list[str]]:
     """The headline figures: a header, and a row for each arm."""
-    rows = [["Arm", "Seeds", "Efficiency ratio", "Targets used", "Final success", "Area", "Seconds a run"]]
+    rows = [["Arm", "Seeds", "Efficiency ratio", "Targets used", "At least", "Final success", "Area", "Seconds a run"]]
     for name, arm in summary["arms"].items():
         seeds = str(len(arm["seeds"]))
         if arm["failed_seeds"]:
             seeds += f", and {len(arm['failed_seeds'])} FAILED"
         ratio = show({"value": arm["efficiency_ratio"], "ci95": arm["ci95"]})
+        bound = show({"value": arm["efficiency_at_least"], "ci95": arm["efficiency_at_least_ci95"]})
         final = show({"value": arm["final_success"], "ci95": arm["final_success_ci95"]})
         used = f"{len(arm['targets_used'])} of {len(summary['targets'])}"
         area, seconds = show(arm["area_under_curve"]), show(arm["seconds"])
-        rows.append([LABELS.get(name, name), seeds, ratio, used, final, area, seconds])
+        rows.append([LABELS.get(name, name), seeds, ratio, used, bound, final, area, seconds])
     return rows
 
 
@@ -123,10 +132,11 @@ def _mujoco_versions(comparison: Comparison) -> list[str]:
 
 
 def _curves(runs: list[records.Record]) -> Curves:
-    steps = [[point["step"] for point in run["curve"]] for run in runs]
+    curves = [records.whole_curve(run) for run in runs]
+    steps = [[step for step, _ in curve] for curve in curves]
     if any(other != steps[0] for other in steps):
         raise ValueError("The runs of one arm were evaluated at different steps")
-    success = [[point["success"] for point in run["curve"]] for run in runs]
+    success = [[rate for _, rate in curve] for curve in curves]
     fit_steps = float(np.mean([run.get("fit_steps", 0) for run in runs]))
     return Curves(np.array(steps[0], float), np.array(success), fit_steps)
 
@@ -135,6 +145,7 @@ def _summarise_arm(comparison: Comparison, name: str) -> ArmSummary:
     arm, targets = comparison.arms[name], comparison.targets
     curves, baseline = comparison.curves.get(name), comparison.curves.get(BASELINE)
     ratio, interval, used = efficiency(baseline, curves, targets) if curves and baseline else (None, None, [])
+    bound, bound_interval = efficiency_at_least(baseline, curves, targets) if curves and baseline else (None, None)
     final = estimate(curves.success[:, -1].tolist() if curves else [])
     usages = [run["usage"] for run in arm.finished.values()]
     counters = usages[0] if usages else ()
@@ -142,6 +153,8 @@ def _summarise_arm(comparison: Comparison, name: str) -> ArmSummary:
         "seeds": list(arm.finished),
         "efficiency_ratio": ratio,
         "ci95": interval,
+        "efficiency_at_least": bound,
+        "efficiency_at_least_ci95": bound_interval,
         "targets_used": used,
         "steps_to_target": [curves.reach(target) if curves else None for target in targets],
         "fit_steps": curves.overhead if curves else None,

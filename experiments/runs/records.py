@@ -5,12 +5,13 @@ import platform
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
 
 from verifier_rl.configs.presets import Run
+from verifier_rl.configs.robot import RobotRun
 from verifier_rl.rewards.storage import read_json, write_json
 from verifier_rl.rewards.verifier import Verifier
 
@@ -85,13 +86,31 @@ def is_complete(folder: Path) -> bool:
 
 def last_evaluated_step(folder: Path) -> int:
     """How far the run in `folder` had come at its last evaluation, or 0 before the first."""
-    curve = read_record(folder)["curve"] if (folder / RECORD).exists() else []
-    return int(curve[-1]["step"]) if curve else 0
+    curve = whole_curve(read_record(folder)) if (folder / RECORD).exists() else []
+    return curve[-1][0] if curve else 0
+
+
+def whole_curve(record: Record) -> list[tuple[int, float]]:
+    """The success at each evaluated step. A run that `stop_at` ended counts as staying where it was."""
+    curve = [(point["step"], point["success"]) for point in record["curve"]]
+    return curve + [(step, curve[-1][1]) for step in record.get("skipped_steps", ())]
 
 
 def stretches(record: Record) -> list[Stretch]:
     """The package versions that a run trained on, each `from_step`. Release 0.1.0 noted only those at the start."""
     return list(record.get("stretches") or [{"from_step": 0, "versions": record["versions"]}])
+
+
+def stored_settings(folder: Path) -> Mapping[str, object] | None:
+    """The settings of the run in `folder`, if there is one."""
+    return read_record(folder)["config"] if (folder / RECORD).exists() else None
+
+
+def as_begun[R: Run](config: R, stored: Mapping[str, object] | None) -> R:
+    """Release 0.1.0 had no refit, and one camera for Fetch. What it began goes on so, or one arm would mix two."""
+    if isinstance(config, RobotRun) and stored is not None and "refit" not in stored:
+        return replace(config, refit=False, camera=None)
+    return config
 
 
 def plain(config: Run) -> dict[str, Any]:

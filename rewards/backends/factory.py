@@ -101,7 +101,8 @@ def _open_model(config: VerifierConfig, api_key: str | None, usage: Usage) -> Ba
             from verifier_rl.rewards.backends.remote.openai_api import OpenAIBackend
         return OpenAIBackend(config.model, config, api_key, usage)
     with needs_extra("local"):
-        from verifier_rl.rewards.backends.fitted.backend import MANIFEST, FittedBackend
+        from verifier_rl.rewards.backends.fitted.backend import FittedBackend
+        from verifier_rl.rewards.backends.fitted.folder import MANIFEST
         from verifier_rl.rewards.backends.local.backend import LocalBackend
         from verifier_rl.rewards.backends.local.kernels import fuse
         from verifier_rl.rewards.backends.local.loading import load_model

@@ -17,6 +17,18 @@ def needs_progress(config: ShapingConfig, success: bool | None) -> bool:
     return config.form != "paper" or bool(success)
 
 
+def bounded(curve: Floats, config: ShapingConfig, ended_in_failure: bool) -> Floats:
+    """A refitted head's raw scores, as the shaping may use them.
+
+    Failures scatter around 0, so clipping there would remove much of the slope that leads away from them. A failed
+    ending counts as the episode's worst state at best, so that a head which overrates it cannot pay for giving up.
+    """
+    curve = curve.clip(0 if config.form.startswith("paper") else -1, 1)
+    if ended_in_failure:
+        curve[-1] = min(0, curve.min())
+    return curve
+
+
 def shaping_bonus(progress: Floats, config: ShapingConfig, terminated: bool, success: bool | None) -> Floats:
     """What each of T steps gains, given the progress of its T + 1 states."""
     after = np.array(progress[1:], dtype=np.float64)

@@ -1,7 +1,8 @@
-"""Fit and calibrate a linear read-out of features."""
+"""Fit and calibrate a linear head of features."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -10,27 +11,37 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
+from tqdm import tqdm
 
+from verifier_rl.rewards.backends.fitted.features import Features
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.trainers.fit.labels import Example
 
 Objective = Literal["squared", "cross-entropy", "bradley-terry"]
 
+PENALTIES = {
+    "squared": (0.03, 0.1, 0.3, 1.0),
+    "cross-entropy": (0.001, 0.01, 0.03, 0.1, 0.3, 1.0),
+    "bradley-terry": (0.1, 0.3, 1.0, 3.0),
+}
+MAX_FEATURE_BYTES = 8 * 2**30
+
 
 class Labels:
-    """Some units' labels, in the order of their subjects."""
+    """Some examples' labels, in the order of their subjects."""
 
-    def __init__(self, units: Sequence[Example], objective: Objective) -> None:
+    def __init__(self, examples: Sequence[Example], objective: Objective) -> None:
         self.objective = objective
-        self.targets = torch.tensor([target for unit in units for target in unit.targets])
-        self.ceiling = torch.tensor([unit.ceiling for unit in units for _ in unit.targets])
+        self.targets = torch.tensor([target for example in examples for target in example.targets])
+        self.ceiling = torch.tensor([example.ceiling for example in examples for _ in example.targets])
         pairs, start = [np.zeros((0, 2), int)], 0
-        for unit in units if objective == "bradley-terry" else ():
-            pairs.append(start + np.argwhere(np.subtract.outer(unit.targets, unit.targets) > 0))
-            start += len(unit.targets)
+        for example in examples if objective == "bradley-terry" else ():
+            pairs.append(start + np.argwhere(np.subtract.outer(example.targets, example.targets) > 0))
+            start += len(example.targets)
         self.better, self.worse = torch.from_numpy(np.concatenate(pairs).T)
 
     def loss(self, outputs: Tensor) -> Tensor:
+        """The mean loss of a head's outputs. A ceiling costs only what exceeds it."""
         if self.objective == "squared":
             error = outputs - self.targets
             return torch.where(self.ceiling, error.relu(), error).square().mean()
@@ -41,10 +52,13 @@ class Labels:
 
 @dataclass(frozen=True)
 class Head:
+    """A linear function of features."""
+
     weight: Tensor
     bias: Tensor
 
     def __call__(self, features: Tensor) -> Tensor:
+        """One output for each row of features."""
         return features @ self.weight + self.bias
 
 
@@ -62,10 +76,10 @@ class FeatureMatrix:
             vectors, roots = vectors[:, values > 1e-4].float(), values[values > 1e-4].sqrt().float()
             self.rows, self._basis = vectors * roots, vectors / roots
 
-    def on_features(self, readout: Head) -> Head:
-        """The read-out of `rows`, as one of the original features."""
-        weight = readout.weight if self._basis is None else self._standard.T @ (self._basis @ readout.weight)
-        return Head(weight / self._scale, readout.bias - (self._mean / self._scale) @ weight)
+    def on_features(self, head: Head) -> Head:
+        """The head of `rows`, as one of the original features."""
+        weight = head.weight if self._basis is None else self._standard.T @ (self._basis @ head.weight)
+        return Head(weight / self._scale, head.bias - (self._mean / self._scale) @ weight)
 
 
 def solve(rows: Tensor, labels: Labels, penalty: float) -> Head:
@@ -92,9 +106,59 @@ def calibrate(outputs: Floats, targets: Floats) -> tuple[float, float]:
     def loss(point: Floats) -> tuple[float, Floats]:
         logits = point[0] * outputs + point[1]
         residual = expit(logits) - softened
-        return float(np.mean(np.logaddexp(0, logits) - softened * logits)), np.array(
-            [residual @ outputs, residual.sum()]
-        ) / len(outputs)
+        gradient = np.array([residual @ outputs, residual.sum()]) / len(outputs)
+        return float(np.mean(np.logaddexp(0, logits) - softened * logits)), gradient
 
     slope, intercept = minimize(loss, [1.0, 0.0], jac=True, bounds=[(1e-3, None), (None, None)]).x
     return float(slope), float(intercept)
+
+
+def extract(features: Features, examples: Sequence[Example]) -> Tensor:
+    """A row of features for each subject of the examples."""
+    subjects = [subject for example in examples for subject in example.subjects]
+    table = None
+    with torch.no_grad(), tqdm(total=len(subjects), desc="Features", leave=False) as bar:
+        for indices, rows in features.batches(subjects):
+            if table is None:
+                if 4 * len(subjects) * rows.shape[1] > MAX_FEATURE_BYTES:
+                    raise ValueError(
+                        f"The features of {len(subjects)} examples need over 8 GiB. Use fewer, or smaller images."
+                    )
+                table = torch.empty(len(subjects), rows.shape[1])
+            table[indices] = rows.cpu()
+            bar.update(len(indices))
+    assert table is not None
+    return table
+
+
+def fit_head(
+    table: Tensor, examples: list[Example], folds: list[set[int]], objective: Objective
+) -> tuple[Head, dict[int, Floats]]:
+    """The calibrated head, and the calibrated scores that each example got while it was held out."""
+    matrix = FeatureMatrix(table, per_feature=objective != "squared")
+    spans = list(pairwise(np.cumsum([0, *(len(example.subjects) for example in examples)])))
+
+    def rows_of(indices: Sequence[int]) -> Tensor:
+        return torch.cat([matrix.rows[slice(*spans[index])] for index in indices])
+
+    def labels_of(indices: Sequence[int]) -> Labels:
+        return Labels([examples[index] for index in indices], objective)
+
+    def head_without(fold: set[int], penalty: float) -> Head:
+        rest = [index for index in range(len(examples)) if index not in fold]
+        return solve(rows_of(rest), labels_of(rest), penalty)
+
+    held = [index for fold in folds for index in sorted(fold)]
+    labels = labels_of(held)
+    trials = {
+        penalty: torch.cat([head_without(fold, penalty)(rows_of(sorted(fold))) for fold in folds])
+        for penalty in PENALTIES[objective]
+    }
+    penalty = min(trials, key=lambda penalty: float(labels.loss(trials[penalty])))
+    outputs, exact = trials[penalty].double().numpy(), ~labels.ceiling.numpy()
+    slope, intercept = calibrate(outputs[exact], labels.targets.double().numpy()[exact])
+    # With one fold, an adapter has been trained on the rest, and the calibration holds only for the head of those.
+    final = matrix.on_features(head_without(set() if len(folds) > 1 else folds[0], penalty))
+    ends = np.cumsum([len(examples[index].subjects) for index in held])
+    scores = np.split(expit(slope * outputs + intercept), ends[:-1])
+    return Head(slope * final.weight, slope * final.bias + intercept), dict(zip(held, scores, strict=True))

@@ -92,7 +92,7 @@ def _free(gl: Any, context: Any) -> None:
     gl.free()
 
 
-class CameraEnv(gym.Env[Observation, Array]):
+class CameraEnv[Obs = Observation](gym.Env[Obs, Array]):
     """A MuJoCo env that renders only when asked, and can render any earlier state of the running episode."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012

@@ -63,7 +63,7 @@ def build_verifier(
         return own, 0
     if config.task != "sums" or not count:
         return Verifier.from_config(settings), 0
-    from verifier_rl.rewards.backends.fitted.backend import MANIFEST
+    from verifier_rl.rewards.backends.fitted.folder import MANIFEST
     from verifier_rl.trainers.fit import fit_verifier
 
     if not (folder / MANIFEST).exists():

@@ -3,7 +3,7 @@
 import io
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from stable_baselines3 import SAC
 from stable_baselines3.common.vec_env import VecEnv
@@ -13,37 +13,54 @@ from verifier_rl.experiments.runs.robot.setup import RobotSetup
 from verifier_rl.rewards.storage import check_version, replacing
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.dsrl_sac import DsrlSAC
+from verifier_rl.trainers.sac import EnsembleSAC
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.pkl"
+_LONGEST_EPISODE = 500
 
 
-def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) -> tuple[Any, list[dict[str, Any]]]:
+class Evaluation(TypedDict):
+    """One point of a learning curve."""
+
+    step: int
+    success: float
+    verifier: dict[str, float]
+    """The verifier's health in training at that step."""
+
+
+def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) -> tuple[SAC, list[Evaluation]]:
     """The trainer and its evaluations so far, from the checkpoint if there is one."""
+    kind = DsrlSAC if setup.policy else SAC if setup.own_env else EnsembleSAC
     if (out / CHECKPOINT).exists():
         with (out / CHECKPOINT).open("rb") as file:
             saved = pickle.load(file)
         check_version(out / CHECKPOINT, saved["format_version"], FORMAT_VERSION)
-        model: Any = (DsrlSAC if setup.policy else SAC).load(io.BytesIO(saved["model"]), env)
+        model = kind.load(io.BytesIO(saved["model"]), env)
         model.replay_buffer, saved["buffer"].device = saved["buffer"], model.device
         # The same seed would replay the first episodes.
         model.set_random_seed(config.seed + 1000 * model.num_timesteps)
         return model, saved["curve"]
+    demonstration_steps = config.demos * config.fit_rollouts * (config.episode_steps or _LONGEST_EPISODE)
+    size = (config.steps + demonstration_steps) // setup.chunk + config.envs
     # Env n is seeded with seed + n, so runs' seeds are kept apart.
-    settings: dict[str, Any] = {"seed": 1000 * config.seed, "buffer_size": config.steps // setup.chunk + config.envs}
+    settings: dict[str, Any] = {"seed": 1000 * config.seed, "buffer_size": size}
     if setup.verifier is not None:
         settings |= {
             "replay_buffer_class": RelabelingReplayBuffer,
-            "replay_buffer_kwargs": {"repeatable": config.repeatable},
+            "replay_buffer_kwargs": {"repeatable": config.repeatable, "refit": config.refit},
         }
-    if setup.policy:
-        return DsrlSAC.build(env, config.sac, config.sac.discount**setup.chunk, **settings), []
     sac, keyed = config.sac, hasattr(env.observation_space, "spaces")
-    settings |= {"gamma": sac.discount, "learning_starts": sac.warmup, "gradient_steps": sac.updates * config.envs}
-    return SAC("MultiInputPolicy" if keyed else "MlpPolicy", env, batch_size=sac.batch_size, **settings), []
+    gamma = sac.discount**setup.chunk
+    if issubclass(kind, EnsembleSAC):
+        return kind.build(env, sac, gamma, **settings), []
+    settings |= {"learning_starts": sac.warmup, "gradient_steps": sac.updates * config.envs, "n_steps": sac.n_steps}
+    return SAC(
+        "MultiInputPolicy" if keyed else "MlpPolicy", env, batch_size=sac.batch_size, gamma=gamma, **settings
+    ), []
 
 
-def save_checkpoint(model: Any, curve: list[dict[str, Any]], out: Path) -> None:
+def save_checkpoint(model: SAC, curve: list[Evaluation], out: Path) -> None:
     """One file, so that the model, the buffer with its pending episodes, and the curve always belong together."""
     model.save(weights := io.BytesIO())
     saved = {

@@ -1,7 +1,9 @@
 """Build the env, the base policy and the verifier that a robot run's settings name."""
 
+import json
+import shutil
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,19 +14,26 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from verifier_rl.configs.fit import FIT_FRAMES, FitConfig
 from verifier_rl.configs.robot import RobotRun
-from verifier_rl.experiments.runs.controls import Clock, Oracle, StateFrames
-from verifier_rl.rewards.storage import cached
+from verifier_rl.experiments.runs.controls import Clock, HandWrittenReward, Oracle, StateFrames
+from verifier_rl.rewards.protocols import ProgressVerifier
+from verifier_rl.rewards.storage import cached, replacing, write_json
 from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.vec_dsrl import VecDSRL
-from verifier_rl.wrappers.dsrl import chunked
+from verifier_rl.wrappers.chunks import HeldActions
+from verifier_rl.wrappers.dsrl import FlowPolicy, chunked
 from verifier_rl.wrappers.flow import SmallFlowPolicy, clone_script
 from verifier_rl.wrappers.progress import ProgressReward
 from verifier_rl.wrappers.scripted import scripted_rollouts
 
-MakeEnv = Callable[[], gym.Env[Any, Any]]
+type Env = gym.Env[Any, Any]
+type MakeEnv = Callable[[], Env]
 
-_FIT_SEEDS = 2_000_000
-"""Far from the seeds of training and evaluation."""
+_DECIDE_THE_FIT = (
+    *("env", "suite", "task", "camera", "vary", "episode_steps", "image_size"),
+    *("fit_rollouts", "fit_layers", "seed", "verifier"),
+)
+_STEPS = "steps.json"
+"""Beside a verifier that a run fitted: the env steps of its rollouts."""
 
 
 @dataclass(frozen=True)
@@ -32,37 +41,58 @@ class RobotParts:
     """Your own parts, in place of those that the settings name. An env with no `policy` is trained by plain SAC."""
 
     make_env: MakeEnv | None = None
-    policy: Any = None
-    verifier: Any = None
+    policy: FlowPolicy | None = None
+    verifier: ProgressVerifier | None = None
 
 
 class RobotSetup:
-    """All of a run but its learner."""
+    """All of a run but its learner.
+
+    Attributes:
+        chunk: The env steps in one step of the learner.
+        fit_steps: The env steps that the verifier's fit took, if this run has just got it.
+    """
 
     def __init__(self, config: RobotRun, parts: RobotParts, out: Path, shared: Path) -> None:
-        self._config, self._make_env = config, parts.make_env or env_maker(config)
-        self.policy = parts.policy if parts.policy or parts.make_env else base_policy(config, shared)
-        self.chunk: int = self.policy.steps if self.policy else 1
+        self._config, self.make_env = config, parts.make_env or env_maker(config)
+        self.own_env = parts.make_env is not None
+        plain = self.own_env or config.env == "metaworld"
+        self.policy = parts.policy if parts.policy or plain else base_policy(config, shared)
+        self.chunk = self.policy.steps if self.policy else config.hold
         self.verifier, self.fit_steps = parts.verifier, 0
         if self.verifier is None or config.reward != "verifier":
-            self.verifier, self.fit_steps = build_verifier(config, self._make_env, out / "verifier")
+            fitted_in = out if self.own_env else shared  # The settings do not tell one user's env from another.
+            self.verifier, self.fit_steps = build_verifier(config, self.make_env, out / "verifier", fitted_in)
 
     def envs(self, count: int, rollouts: Path | None = None, *, filmed: bool = True) -> VecEnv:
+        """The envs as the learner meets them. If they are `filmed`, each rollout is saved in `rollouts`."""
         config, policy = self._config, self.policy
-        chunk = policy and (policy.steps, policy.cameras)
-        make = partial(_wrapped_env, self._make_env, config, chunk, self.verifier if filmed else None, rollouts)
+        chunk = None if policy is None else (policy.steps, policy.cameras)
+        make = partial(_wrapped_env, self.make_env, config, chunk, self.verifier if filmed else None, rollouts)
         venv = SubprocVecEnv([partial(_in_worker, make)] * count) if count > 1 else DummyVecEnv([make])
         return VecDSRL(venv, policy, latent=config.sac.latent, bound=config.sac.bound) if policy else venv
 
+    def wrapped(self, env: Env) -> Env:
+        """One env with the run's reward, for a learner with no base policy."""
+        return _wrapped_env(lambda: env, self._config, None, self.verifier, None)
+
 
 def env_maker(config: RobotRun) -> MakeEnv:
+    """What makes the env that the settings name."""
     make = partial(gym.make, image_size=config.image_size, max_episode_steps=config.episode_steps)
     if config.env == "fetch":
-        return partial(make, "verifier_rl:verifier_rl/Fetch-v0")
+        return partial(make, "verifier_rl:verifier_rl/Fetch-v0", camera=config.camera or "mosaic")
+    if config.env == "metaworld":
+        return partial(make, "verifier_rl:verifier_rl/MetaWorld-v0", task=config.task, vary=config.vary)
     return partial(make, "verifier_rl:verifier_rl/Libero-v0", suite=config.suite, task=config.task)
 
 
-def base_policy(config: RobotRun, shared: Path) -> Any:
+def first_demonstration_seed(config: RobotRun) -> int:
+    """Far from the seeds of training and evaluation."""
+    return 2_000_000 + 1000 * config.seed
+
+
+def base_policy(config: RobotRun, shared: Path) -> FlowPolicy:
     """A cloned policy is kept in `shared`, so that the runs of a comparison clone it once."""
     if config.policy is not None and not config.policy.endswith(".safetensors"):
         from verifier_rl.wrappers.pi0 import LeRobotPi0
@@ -79,33 +109,55 @@ def base_policy(config: RobotRun, shared: Path) -> Any:
     return SmallFlowPolicy.load(cached(shared / "policy.safetensors", settings, clone))
 
 
-def build_verifier(config: RobotRun, make_env: MakeEnv, folder: Path) -> tuple[Any, int]:
-    """The verifier, and the env steps that fitting it took just now."""
+def build_verifier(
+    config: RobotRun, make_env: MakeEnv, folder: Path, shared: Path
+) -> tuple[ProgressVerifier | None, int]:
+    """The verifier, and the env steps of its fit if `folder` did not hold it yet. One seed's arms share a fit."""
     if config.reward != "verifier":
-        if config.reward == "oracle" and config.env != "fetch":
-            raise ValueError("The oracle reads only Fetch's state")
-        return {"sparse": None, "clock": Clock(), "oracle": Oracle()}[config.reward], 0
-    from verifier_rl.rewards.backends.fitted.backend import MANIFEST
+        controls: dict[str, ProgressVerifier] = {"clock": Clock(), "oracle": Oracle()}
+        return controls.get(config.reward), 0
+    from verifier_rl.rewards.backends.fitted.folder import MANIFEST
 
     settings, steps = config.verifier, 0
     if config.fit_rollouts and not Path(settings.model or "", MANIFEST).exists():
-        from verifier_rl.trainers.fit import fit_verifier
-
         if not (folder / MANIFEST).exists():
-            with make_env() as env:
-                rollouts = scripted_rollouts(env, config.fit_rollouts, _FIT_SEEDS + 1000 * config.seed, FIT_FRAMES)
-            fit = FitConfig(seed=config.seed, device=settings.device, dtype=settings.dtype)
-            fit_verifier(rollouts, settings.model or "", folder, fit)
-            steps = sum(len(rollout.env_rewards) for rollout in rollouts)
+            alike = [getattr(config, name) for name in _DECIDE_THE_FIT]
+            source = cached(shared / "fits/fit", alike, partial(_fit, config, make_env))
+            steps = json.loads((source / _STEPS).read_text())
+            shutil.rmtree(folder, ignore_errors=True)
+            with replacing(folder) as copy:
+                shutil.copytree(source, copy, ignore=shutil.ignore_patterns(_STEPS))
         settings = replace(settings, model=str(folder))
     return Verifier.from_config(settings), steps
 
 
+def _fit(config: RobotRun, make_env: MakeEnv, folder: Path) -> None:
+    from verifier_rl.trainers.fit import fit_verifier
+
+    settings, seed = config.verifier, first_demonstration_seed(config)
+    with make_env() as env:
+        rollouts = scripted_rollouts(env, config.fit_rollouts, seed, FIT_FRAMES, faulty=config.env != "metaworld")
+    fit = FitConfig(layers=config.fit_layers, seed=config.seed, device=settings.device, dtype=settings.dtype)
+    with replacing(folder) as partial_folder:
+        fit_verifier(rollouts, settings.model or "", partial_folder, fit)
+        write_json(partial_folder / _STEPS, sum(len(rollout.env_rewards) for rollout in rollouts))
+
+
 def _wrapped_env(
-    make_env: MakeEnv, config: RobotRun, chunk: tuple[int, Any] | None, verifier: Any, record: Path | None
-) -> gym.Env[Any, Any]:
+    make_env: MakeEnv,
+    config: RobotRun,
+    chunk: tuple[int, Sequence[str]] | None,
+    verifier: ProgressVerifier | None,
+    record: Path | None,
+) -> Env:
     """One env below the base policy. `chunk` is the policy's steps and cameras: the policy stays in this process."""
-    env = make_env() if chunk is None else chunked(make_env(), *chunk)
+    env = make_env()
+    if chunk is not None:
+        env = chunked(env, *chunk)
+    elif config.env == "metaworld":
+        env = HeldActions(env, config.hold)
+    if config.reward == "dense":
+        return HandWrittenReward(env, config.weight)
     if verifier is None:
         return env
     return ProgressReward(
@@ -118,7 +170,7 @@ def _wrapped_env(
     )
 
 
-def _in_worker(make: MakeEnv) -> gym.Env[Any, Any]:
+def _in_worker(make: MakeEnv) -> Env:
     """Ctrl-C reaches the whole process group, and the workers must finish the step before the checkpoint."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     return make()

@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.logger import configure
+from stable_baselines3 import SAC
+from stable_baselines3.common.logger import Logger, configure
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from tqdm import tqdm
 
 from verifier_rl.configs.robot import RobotRun
-from verifier_rl.experiments.runs.records import SAMPLE, RunRecord, plain
-from verifier_rl.experiments.runs.robot.learner import open_learner, save_checkpoint
+from verifier_rl.experiments.runs.records import SAMPLE, Record, RunRecord, as_begun, plain, stored_settings
+from verifier_rl.experiments.runs.robot.demonstrations import store_demonstrations
+from verifier_rl.experiments.runs.robot.learner import Evaluation, open_learner, save_checkpoint
 from verifier_rl.experiments.runs.robot.setup import RobotParts, RobotSetup
 from verifier_rl.rewards.errors import VerifierError, needs_extra
 from verifier_rl.rewards.progress.relabel import progress_curves
+from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.callbacks import LogVerifierHealth, Supervisor
 from verifier_rl.trainers.dsrl_sac import DsrlSAC
@@ -23,10 +26,9 @@ from verifier_rl.wrappers.step_info import KEY, success_flag
 _EVALUATION_SEEDS = 3_000_000
 
 
-def train_robot(
-    config: RobotRun, out: Path, parts: RobotParts = RobotParts(), shared: Path | None = None
-) -> dict[str, Any]:
+def train_robot(config: RobotRun, out: Path, parts: RobotParts = RobotParts(), shared: Path | None = None) -> Record:
     """Train, or resume what `out` holds, and return the run's record."""
+    config = as_begun(config, stored_settings(out))
     record = RunRecord(out, config)
     if record.data["complete"]:
         return record.data
@@ -38,12 +40,16 @@ def train_robot(
         model, curve = open_learner(config, setup, VecMonitor(training), out)
         if isinstance(model.replay_buffer, RelabelingReplayBuffer):
             stack.callback(model.replay_buffer.close)
+        if config.demos and not (curve or model.num_timesteps):
+            record.save(fit_steps=store_demonstrations(model, setup, config))
         record.begin_stretch(model.num_timesteps * setup.chunk)
         model.set_logger(stack.enter_context(closing(_logger(config, out, model.num_timesteps, stack))))
         bar = tqdm(total=config.steps, initial=model.num_timesteps * setup.chunk, unit="step", desc="Training")
         supervisor = Supervisor(stack.enter_context(bar), setup.chunk)
         stack.enter_context(supervisor.catching_signals())
-        for step in np.linspace(0, config.steps, config.evaluations + 1).round().astype(int).tolist()[len(curve) :]:
+        planned = np.linspace(0, config.steps, config.evaluations + 1).round().astype(int).tolist()
+        while len(curve) < len(planned) and not _is_solved(curve, config.stop_at):
+            step = planned[len(curve)]
             try:
                 if (remaining := step // setup.chunk - model.num_timesteps) > 0:
                     model.learn(remaining, [supervisor, LogVerifierHealth()], reset_num_timesteps=False)
@@ -53,14 +59,25 @@ def train_robot(
                 save_checkpoint(model, curve, out)
                 record.save(setup.verifier)
                 raise
-            curve.append({"step": step, **_evaluate(model, testing, config.evaluation_episodes)})
+            curve.append(_evaluate(model, testing, config.evaluation_episodes, step))
             bar.set_postfix(success=f"{curve[-1]['success']:.2f}")
             save_checkpoint(model, curve, out)
             record.save(setup.verifier, curve=curve)
         model.save(out / "model.zip")
+        _save_refitted(model.replay_buffer, setup, out / "refitted")
         sample = _save_sample(model, setup, out) if config.reward == "verifier" else {}
-    record.save(setup.verifier, curve=curve, complete=True, **sample)
+    record.save(setup.verifier, curve=curve, complete=True, skipped_steps=planned[len(curve) :], **sample)
     return record.data
+
+
+def _is_solved(curve: list[Evaluation], success: float | None) -> bool:
+    return success is not None and len(curve) > 1 and all(point["success"] >= success for point in curve[-2:])
+
+
+def _save_refitted(buffer: object, setup: RobotSetup, folder: Path) -> None:
+    rescorer = buffer.rescorer if isinstance(buffer, RelabelingReplayBuffer) else None
+    if rescorer and setup.verifier and rescorer.has_refitted(setup.verifier):
+        rescorer.save(setup.verifier, folder)
 
 
 def _score_the_rest(buffer: object) -> None:
@@ -72,7 +89,7 @@ def _score_the_rest(buffer: object) -> None:
             buffer.flush()
 
 
-def _evaluate(model: Any, env: VecEnv, episodes: int) -> dict[str, Any]:
+def _evaluate(model: SAC, env: VecEnv, episodes: int, step: int) -> Evaluation:
     flags = [success_flag(_episode(model, env, number)) for number in range(episodes)]
     if None in flags:
         raise ValueError('To be evaluated, the env must end every episode with info["is_success"] or info["success"]')
@@ -80,18 +97,20 @@ def _evaluate(model: Any, env: VecEnv, episodes: int) -> dict[str, Any]:
     model.logger.record("eval/success", success)
     model.logger.dump(model.num_timesteps)
     queue = getattr(model.replay_buffer, "queue", None)
-    return {"success": success, "verifier": {} if queue is None else queue.health()}
+    return {"step": step, "success": success, "verifier": {} if queue is None else queue.health()}
 
 
-def _save_sample(model: Any, setup: RobotSetup, out: Path) -> dict[str, Any]:
+def _save_sample(model: SAC, setup: RobotSetup, out: Path) -> dict[str, Any]:
     with closing(setup.envs(1)) as env:
         rollout = _episode(model, env, 0)[KEY].episode.rollout
     rollout.save(out / SAMPLE)
-    [values] = progress_curves([rollout], setup.verifier)
+    assert setup.verifier is not None
+    refitted = out / "refitted"
+    [values] = progress_curves([rollout], Verifier(refitted) if refitted.exists() else setup.verifier)
     return {} if isinstance(values, VerifierError) else {"sample_curve": values.tolist()}
 
 
-def _logger(config: RobotRun, out: Path, start: int, stack: ExitStack) -> Any:
+def _logger(config: RobotRun, out: Path, start: int, stack: ExitStack) -> Logger:
     formats: set[str] = {"tensorboard" if name == "wandb" else name for name in config.loggers}
     if "wandb" in config.loggers:
         with needs_extra("logging"):
@@ -101,13 +120,15 @@ def _logger(config: RobotRun, out: Path, start: int, stack: ExitStack) -> Any:
     return configure(str(out / "logs" / f"from-{start}"), sorted(formats))
 
 
-def _episode(model: Any, env: VecEnv, number: int) -> dict[str, Any]:
+def _episode(model: SAC, env: VecEnv, number: int) -> dict[str, Any]:
     """The last info of one episode. Every run meets the same starts."""
     env.seed(_EVALUATION_SEEDS + number)
-    observation = env.reset()
+    observation: Any = env.reset()
     while True:
-        steered = isinstance(model, DsrlSAC)
-        action = model.steer(observation, 1) if steered else model.predict(observation, deterministic=True)[0]
+        if isinstance(model, DsrlSAC):
+            action = model.steer(observation, 1)
+        else:
+            action, _ = model.predict(observation, deterministic=True)
         observation, _, done, infos = env.step(action)
         if done[0]:
             return infos[0]

@@ -1,98 +1,29 @@
-"""A fitted verifier: a small model's features, a linear read-out, and the folder that holds them."""
+"""Score with a fitted verifier: a small model's features under a linear head."""
 
-import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Self
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from verifier_rl.configs.fit import Combine
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
-from verifier_rl.rewards.backends.fitted.features import Features, FrameFeatures, Subject, TextFeatures
+from verifier_rl.rewards.backends.fitted.compact import Basis
+from verifier_rl.rewards.backends.fitted.features import Subject
+from verifier_rl.rewards.backends.fitted.folder import Fitted, adapter_weights
 from verifier_rl.rewards.backends.local.engine import retry_on_oom
-from verifier_rl.rewards.backends.local.loading import load_model
-from verifier_rl.rewards.data.solutions import combine_steps, split_steps
+from verifier_rl.rewards.data.solutions import combine_steps
 from verifier_rl.rewards.errors import VerifierError
-from verifier_rl.rewards.scoring.evidence import Content, Floats, Image, has_image
+from verifier_rl.rewards.scoring.evidence import Floats, Image
 from verifier_rl.rewards.scoring.letters import spread
-from verifier_rl.rewards.scoring.prompts import Query, block
-from verifier_rl.rewards.storage import read_json, replacing, write_json
+from verifier_rl.rewards.scoring.prompts import Query
 
-FORMAT_VERSION = 2
-MANIFEST = "verifier.json"
-WEIGHTS = "verifier.safetensors"
 _REMEMBERED = 4096
-
-
-@dataclass(frozen=True)
-class Manifest:
-    base_model: str
-    reads: Literal["frames", "solutions", "steps"]
-    layers: int | None
-    image_size: int
-    lora_rank: int
-    """0 for no adapter."""
-    combine: Combine
-    instructions: list[str] = field(default_factory=list)
-    """For frames: the only tasks that it serves, each with its own row of the read-out."""
-    audit: dict[str, Any] = field(default_factory=dict)
-    """Figures from the held-out folds."""
-    fitted_on: list[str] = field(default_factory=list)
-    """Fingerprints of the training data, so that an audit can leave it out."""
-
-    def open_features(self, device: str, dtype: str, budget: int | None, usage: Usage) -> Features:
-        model, processor = load_model(self.base_model, device, dtype)
-        if self.reads == "frames":
-            features: Features = FrameFeatures(model, processor, self.layers, self.image_size, budget, usage)
-        else:
-            features = TextFeatures(model, processor, self.layers, budget, usage)
-        if self.lora_rank:
-            import peft
-
-            config = peft.LoraConfig(r=self.lora_rank, lora_alpha=2 * self.lora_rank, target_modules="all-linear")
-            peft.inject_adapter_in_model(config, features.network)
-        return features
-
-    def subjects(self, task: Content, items: Sequence[Content], whole: bool) -> list[Subject]:
-        """What is scored for a `whole` candidate, or for the steps so far. Several scores are combined."""
-        parts = [part for item in items for part in item]
-        if self.reads == "frames":
-            if not has_image(items[-1]):
-                raise ValueError("This verifier was fitted on frames, and cannot score text")
-            return [[part for part in items[-1] if isinstance(part, Image)][-1]]
-        if has_image((*task, *parts)):
-            raise ValueError("This verifier was fitted on text, and cannot be shown images")
-        text = "\n\n".join(map(str, parts))
-        if self.reads == "solutions":
-            return [(*block("task", task), *block("candidate", (text,)))]
-        steps = [(step,) for step in split_steps(text)] if whole else items
-        prefix = (*block("task", task), *(part for step in steps for part in block("step", step)))
-        return [prefix[:end] for end in range(2, len(prefix) + 1)] if whole else [prefix]
-
-
-def instruction_key(task: str) -> str:
-    return " ".join(task.lower().split()).rstrip(".")
-
-
-def adapter_weights(features: Features) -> dict[str, Tensor]:
-    return {name: weight for name, weight in features.network.named_parameters() if "lora_" in name}
-
-
-def save_fitted(folder: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
-    """The manifest goes first and comes back last, so that a kill never pairs it with other weights."""
-    with replacing(folder / WEIGHTS) as partial:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial)
-        (folder / MANIFEST).unlink(missing_ok=True)
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **asdict(manifest)})
 
 
 class FittedBackend:
@@ -101,16 +32,18 @@ class FittedBackend:
     The score is handed to the core as the distribution on the two nearest letters that has it as its expectation.
     """
 
-    def __init__(self, manifest: Manifest, tensors: dict[str, Tensor], config: VerifierConfig) -> None:
-        self.manifest, self.usage = manifest, Usage()
-        self._features = manifest.open_features(config.device, config.dtype, config.batch_tokens, self.usage)
-        for name, weight in adapter_weights(self._features).items():
+    def __init__(self, fitted: Fitted, config: VerifierConfig) -> None:
+        manifest, tensors = fitted.manifest, fitted.tensors
+        self.fitted, self.manifest, self.usage = fitted, manifest, Usage()
+        self.features = manifest.open_features(config.device, config.dtype, config.batch_tokens, self.usage)
+        for name, weight in adapter_weights(self.features).items():
             weight.data.copy_(tensors[name])
         self._weight, self._bias = tensors["readout.weight"].double(), tensors["readout.bias"].double()
-        checksum = hashlib.sha256(self._weight.numpy().tobytes()).hexdigest()[:16]
+        self._basis = Basis.stored_in(tensors)
+        self._refits = {row: tensors[f"refit.{row}"] for row in range(len(self._bias)) if f"refit.{row}" in tensors}
         self.identity = {
             "model": manifest.base_model,
-            "read_out": checksum,
+            "read_out": fitted.checksum(),
             "combine": manifest.combine,
             "fitted_on": len(manifest.fitted_on),
             "audit": manifest.audit,
@@ -119,18 +52,18 @@ class FittedBackend:
         self._lock = threading.Lock()
 
     @classmethod
-    def load(cls, folder: Path, config: VerifierConfig) -> FittedBackend:
+    def load(cls, folder: Path, config: VerifierConfig) -> Self:
+        """Open a fitted verifier's folder, and load its base model."""
         try:
-            stored = read_json(folder / MANIFEST, FORMAT_VERSION)
-            manifest = Manifest(**{entry.name: stored[entry.name] for entry in fields(Manifest)})
-            return cls(manifest, load_file(folder / WEIGHTS), config)
+            return cls(Fitted.load(folder), config)
         except (OSError, KeyError, ValueError, SafetensorError) as error:
             raise VerifierError(f"Cannot load the fitted verifier in {folder}: {error}") from error
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
+        """Each slot's score, as a distribution over the letters."""
         plans = [self._plan(query) for query in queries]
-        wanted = {x: None for plan in plans if not isinstance(plan, VerifierError) for slot in plan[1] for x in slot}
-        scores = self._score(list(wanted), memory)
+        all_slots = [slot for plan in plans if not isinstance(plan, VerifierError) for slot in plan[1]]
+        scores = self._score(list(dict.fromkeys(subject for slot in all_slots for subject in slot)), memory)
         readings: list[Floats | VerifierError] = []
         for query, plan in zip(queries, plans, strict=True):
             if isinstance(plan, VerifierError):
@@ -144,10 +77,19 @@ class FittedBackend:
     def write(
         self, queries: Sequence[Query], sampling: Sampling, memory: Memory | None = None
     ) -> list[str | VerifierError]:
+        """Always an error."""
         raise ValueError("A fitted verifier writes and reads no analysis. Set analysis=False.")
 
     def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
-        return [not any(self._features.refusal(slot[-1]) for slot in self._slots(query)) for query in queries]
+        """Whether each query's text fits the base model's context."""
+        return [not any(self.features.refusal(slot[-1]) for slot in self._slots(query)) for query in queries]
+
+    def describe(self, frames: Sequence[Image]) -> tuple[Tensor, Tensor]:
+        """For refitting: the frames' features, and their scores under each row of the head as it was first fitted."""
+        with self._lock, torch.no_grad():
+            batches = retry_on_oom(self.features, lambda: list(self._batches(frames, None)))
+        _, features, scores = zip(*batches, strict=True)
+        return torch.cat(features), torch.cat(scores)
 
     def _slots(self, query: Query) -> list[list[Subject]]:
         if query.kind == "progress":
@@ -155,18 +97,18 @@ class FittedBackend:
         return [self.manifest.subjects(query.task, [item], whole=True) for item in query.items]
 
     def _plan(self, query: Query) -> tuple[int, list[list[Subject]]] | VerifierError:
-        """The read-out's row, and each slot's subjects."""
-        slots, known = self._slots(query), self.manifest.instructions
-        task = instruction_key(" ".join(part for part in query.task if isinstance(part, str)))
-        if known and task not in known:
-            return VerifierError(f"This verifier was fitted only on {', '.join(map(repr, known))}, not on {task!r}")
-        refusals = filter(None, (self._features.refusal(slot[-1]) for slot in slots))
-        return next(refusals, None) or (known.index(task) if known else 0, slots)
+        """The head's row, and each slot's subjects."""
+        slots = self._slots(query)
+        row = self.manifest.row(" ".join(part for part in query.task if isinstance(part, str)))
+        if isinstance(row, VerifierError):
+            return row
+        refusals = filter(None, (self.features.refusal(slot[-1]) for slot in slots))
+        return next(refusals, None) or (row, slots)
 
     def _score(self, subjects: list[Subject], memory: Memory | None) -> dict[Subject, Floats]:
         with self._lock, torch.no_grad():
             scores = {subject: self._scores[subject] for subject in subjects if subject in self._scores}
-            retry_on_oom(self._features, lambda: self._fill(scores, subjects, memory))
+            retry_on_oom(self.features, lambda: self._fill(scores, subjects, memory))
             if self.manifest.reads != "frames":  # Holding frames would hold their memory.
                 self._scores.update(scores)
                 while len(self._scores) > _REMEMBERED:
@@ -175,8 +117,17 @@ class FittedBackend:
 
     def _fill(self, scores: dict[Subject, Floats], subjects: list[Subject], memory: Memory | None) -> None:
         new = [subject for subject in subjects if subject not in scores]
-        for indices, features in self._features.batches(new, memory):
+        for indices, features, values in self._batches(new, memory):
+            for row, weights in self._refits.items():
+                assert self._basis is not None
+                values[:, row] = (self._basis.compact(features, values[:, row]).float() @ weights).clamp(0, 1)
+            scores |= {new[index]: value for index, value in zip(indices, values.numpy(), strict=True)}
+
+    def _batches(
+        self, subjects: Sequence[Subject], memory: Memory | None
+    ) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        for indices, features in self.features.batches(subjects, memory):
             if features.shape[1] != self._weight.shape[1]:
                 raise VerifierError(f"{self.manifest.base_model} is not the model that this verifier was fitted on")
-            values = torch.sigmoid(features.cpu().double() @ self._weight.T + self._bias).numpy()
-            scores |= {new[index]: value for index, value in zip(indices, values, strict=True)}
+            features = features.cpu()
+            yield indices, features, torch.sigmoid(features.double() @ self._weight.T + self._bias)

@@ -1,15 +1,18 @@
-"""What a fitted read-out sees: a model's inner states for a frame, or for a piece of text in its context."""
+"""What a head sees: a model's inner states for a frame, or for a piece of text in its context."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from verifier_rl.rewards.backends.base import Memory, Usage
 from verifier_rl.rewards.backends.local.attention import Pass
 from verifier_rl.rewards.backends.local.compatibility import check_against_plain, context_length
 from verifier_rl.rewards.backends.local.engine import Engine, Trunk
+from verifier_rl.rewards.backends.local.loading import Processor
 from verifier_rl.rewards.backends.local.tokens import PromptTokens
 from verifier_rl.rewards.backends.local.tree import Piece
 from verifier_rl.rewards.backends.local.vision import FAMILIES, vision_of
@@ -20,14 +23,16 @@ Subject = Any
 """An image, or a tuple of texts of which the last is described."""
 
 _TAPS = 5
-_PATCH_PIXELS = 16 * 16
+_PATCH_SIDE = 16
 
 
 class Features(Protocol):
+    """Turns subjects into rows of numbers."""
+
     budget: int
     """Tokens or patches in one pass."""
     layers: int
-    network: Any
+    network: nn.Module
     """The part of the model that runs, for an adapter to attach to."""
 
     def batches(self, subjects: Sequence[Subject], memory: Memory | None = None) -> Iterator[tuple[list[int], Tensor]]:
@@ -41,18 +46,28 @@ class FrameFeatures:
     """Each patch's state after the vision tower's first layers, where position is still sharp."""
 
     def __init__(
-        self, model: Any, processor: Any, layers: int | None, size: int, budget: int | None, usage: Usage
+        self,
+        model: PreTrainedModel,
+        processor: Processor,
+        layers: int | None,
+        size: int,
+        budget: int | None,
+        usage: Usage,
     ) -> None:
         if (vision := vision_of(model, processor)) is None:
             raise ValueError(f"Rollouts need a vision-language model of one of these types: {', '.join(FAMILIES)}")
         self.layers = min(layers or max(1, len(vision.blocks) // 6), len(vision.blocks))
         del vision.blocks[self.layers :], vision.model  # The language model is not needed.
         vision.tower.post_layernorm = torch.nn.Identity()  # It was trained for the last layer's states.
-        self.network, self._vision, self._size, self._usage = vision.tower, vision, size, usage
+        self.network: nn.Module = vision.tower
+        self.width: int = vision.tower.config.hidden_size
+        """The numbers that describe one patch."""
+        self._vision, self._size, self._usage = vision, size, usage
         self.budget = budget or 2048
 
     def batches(self, subjects: Sequence[Image], memory: Memory | None = None) -> Iterator[tuple[list[int], Tensor]]:
-        size, step = self._size, max(1, self.budget * _PATCH_PIXELS // self._size**2)
+        """The patches' normalised states, side by side."""
+        size, step = self._size, max(1, self.budget * _PATCH_SIDE**2 // self._size**2)
         for start in range(0, len(subjects), step):
             images = [Image(x.pil().resize((size, size)).tobytes(), size, size) for x in subjects[start : start + step]]
             states = self._vision.patches(images).float()
@@ -60,19 +75,47 @@ class FrameFeatures:
             yield list(range(start, start + len(images))), torch.layer_norm(states, states.shape[-1:]).flatten(1)
 
     def refusal(self, subject: Image) -> VerifierError | None:
+        """Every image can be read."""
+        return None
+
+
+class PixelFeatures:
+    """Each patch's raw pixels, with no model."""
+
+    width, layers, budget = 3 * _PATCH_SIDE**2, 0, 2048
+
+    def __init__(self, size: int, usage: Usage) -> None:
+        if size % _PATCH_SIDE:
+            raise ValueError(f"On raw pixels, image_size must be a multiple of {_PATCH_SIDE}, not {size}")
+        self.network: nn.Module = nn.Identity()
+        self._size, self._usage = size, usage
+
+    def batches(self, subjects: Sequence[Image], memory: Memory | None = None) -> Iterator[tuple[list[int], Tensor]]:
+        """One frame at a time, with its pixels from -1 to 1."""
+        for index, image in enumerate(subjects):
+            pixels = torch.from_numpy(np.array(image.pil().resize((self._size, self._size)), np.float32))
+            patches = pixels.unfold(0, _PATCH_SIDE, _PATCH_SIDE).unfold(1, _PATCH_SIDE, _PATCH_SIDE)
+            self._usage.images += 1
+            yield [index], patches.reshape(1, -1) / 127.5 - 1
+
+    def refusal(self, subject: Image) -> VerifierError | None:
+        """Every image can be read."""
         return None
 
 
 class TextFeatures(Engine):
     """The mean, the maximum and the last of a text's states, at five depths of the decoder."""
 
-    def __init__(self, model: Any, processor: Any, layers: int | None, budget: int | None, usage: Usage) -> None:
+    def __init__(
+        self, model: PreTrainedModel, processor: Processor, layers: int | None, budget: int | None, usage: Usage
+    ) -> None:
         super().__init__(model, vision_of(model, processor), budget, usage)
         self._text, self._context = PromptTokens(processor, None).text, context_length(model.config)
         with torch.no_grad():
             check_against_plain(model, Engine(model, self.vision, budget, Usage()), self._text)
         blocks = self.decoder.layers
-        self.network, self.layers = self.decoder, min(layers or max(1, len(blocks) * 5 // 6), len(blocks))
+        self.network: nn.Module = self.decoder
+        self.layers = min(layers or max(1, len(blocks) * 5 // 6), len(blocks))
         del blocks[self.layers :]
         self.last_layer = None  # Every token is read.
         self._taps: list[Tensor] = []
@@ -82,6 +125,7 @@ class TextFeatures(Engine):
     def batches(
         self, subjects: Sequence[tuple[str, ...]], memory: Memory | None = None
     ) -> Iterator[tuple[list[int], Tensor]]:
+        """The pooled states of each subject's last text. A `memory` keeps those of the texts before it."""
         sequences = [[self._text(text) for text in subject] for subject in subjects]
         trunk = Trunk()
         if memory is not None and sequences:
@@ -89,6 +133,7 @@ class TextFeatures(Engine):
         return self.run([pieces[len(trunk.pieces) :] for pieces in sequences], trunk)
 
     def refusal(self, subject: tuple[str, ...]) -> VerifierError | None:
+        """A text that is longer than the model's context is refused."""
         if (needed := sum(len(self._text(text).ids) for text in subject)) > self._context:
             return VerifierError(f"The text needs {needed} tokens, and the model's context holds {self._context}")
         return None

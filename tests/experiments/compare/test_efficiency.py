@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from verifier_rl.experiments.compare.efficiency import Curves, efficiency, passed_through
+from verifier_rl.experiments.compare.efficiency import Curves, efficiency, efficiency_at_least, passed_through
 
 STEPS = np.linspace(0, 100, 21)
 TARGETS = [0.2, 0.4, 0.6]
@@ -31,3 +31,9 @@ def test_a_target_that_is_never_reached_is_never_filled_in_and_fitting_is_paid_f
     assert efficiency(lines(1, ceiling=0.1), lines(2), TARGETS) == (None, None, [])
     assert efficiency(lines(1), lines(2, overhead=10), [0.2])[0] == pytest.approx(1)
     assert passed_through(lines(0.6), 2) == pytest.approx([0.2, 0.4])
+
+
+def test_at_least_counts_a_baselines_miss_at_its_budget_and_an_arms_miss_as_zero():
+    assert efficiency_at_least(lines(1, ceiling=0.1), lines(2), TARGETS)[0] == pytest.approx(np.mean([10, 5, 10 / 3]))
+    assert efficiency_at_least(lines(1), lines(2, ceiling=0.5), TARGETS)[0] == pytest.approx(4 / 3)
+    assert efficiency_at_least(lines(0, 0), lines(0, 0), TARGETS) == (0, [0, 0])

@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 
 from verifier_rl.configs.grpo import GrpoRun
-from verifier_rl.configs.presets import arm_of
+from verifier_rl.configs.presets import arm_of, load_preset, override
 from verifier_rl.configs.robot import RobotRun, SacConfig
 from verifier_rl.experiments.cli import main
 from verifier_rl.experiments.runs import train
+from verifier_rl.experiments.runs.records import whole_curve
 
 from support import tiny
 from support.fakes import Corridor
@@ -160,3 +161,45 @@ def test_a_part_for_the_other_kind_of_run_is_refused(tmp_path):
         train(CONFIG, tmp_path, correctness=max)
     with pytest.raises(TypeError, match="make_env"):
         train(GrpoRun(), tmp_path, make_env=Corridor)
+
+
+METAWORLD = override(
+    load_preset("metaworld").run,
+    {"steps": 800, "evaluations": 1, "evaluation_episodes": 1, "fit_rollouts": 2, "frames": 3, "image_size": 32}
+    | {"verifier": {"model": "pixels"}, "sac": {"compile": False, "warmup": 195}},
+)
+
+
+def test_meta_worlds_arms_pay_for_the_same_demonstrations_and_differ_in_what_they_store(tmp_path):
+    arms = ["verifier", "frozen", "dense", "demos", "verifier+demos"]
+    runs = {arm: train(arm_of(METAWORLD, arm, 0), tmp_path / arm, shared=tmp_path) for arm in arms}
+    buffers = {arm: saved_buffer(tmp_path / arm) for arm in arms}
+    paid = runs["verifier"]["fit_steps"]
+    assert [runs[arm]["fit_steps"] for arm in arms] == [paid, paid, 0, paid, paid]
+    assert 100 < paid < 250
+    assert [(tmp_path / arm / "refitted").exists() for arm in arms] == [True, False, False, False, True]
+    assert len(list(tmp_path.glob("fits/fit-*"))) == 1
+
+    extra = buffers["demos"].size() - buffers["dense"].size()
+    assert paid / 4 <= extra < paid / 4 + 2
+    for arm in ("demos", "verifier+demos"):
+        buffer = buffers[arm]
+        assert buffer.dones[:extra].sum() == 2
+        moved = buffer.next_observations[:extra, 0, :3] - buffer.observations[:extra, 0, :3]
+        assert np.corrcoef(moved.ravel(), buffer.actions[:extra, 0, :3].ravel())[0, 1] > 0.6
+    assert set(buffers["demos"].rewards[:extra, 0]) == {-1, 0}
+    assert (bonuses(buffers["verifier+demos"])[:extra] < 0).sum() > extra / 2
+    dense = buffers["dense"].rewards[:200]
+    assert -1 - METAWORLD.weight <= dense.min() < dense.max() < -1
+
+
+def test_a_solved_run_stops_early_and_counts_as_staying_solved(tmp_path):
+    done = train(replace(CONFIG, reward="sparse", evaluations=4, stop_at=0.9), tmp_path, make_env=Corridor)
+    assert (len(done["curve"]), saved_buffer(tmp_path).size()) == (2, 10)
+    assert whole_curve(done) == [(step, 1) for step in (0, 10, 20, 30, 40)]
+
+
+@pytest.mark.parametrize("arm", ["dense", "demos", "pixels"])
+def test_an_arm_that_the_env_or_the_settings_cannot_give_is_refused(arm):
+    with pytest.raises(ValueError, match=r"only on metaworld|fit_rollouts"):
+        arm_of(CONFIG, arm, 0)

@@ -114,6 +114,6 @@ def test_mistakes_name_their_cause_and_lose_nothing(base, tmp_path):
         fit_verifier(marked(4), base, tmp_path)
     fit_verifier(marked(4), base, tmp_path / "v")
     manifest = tmp_path / "v/verifier.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
-    with pytest.raises(VerifierError, match="format version 3"):
+    manifest.write_text(manifest.read_text().replace('"format_version": 3', '"format_version": 4'))
+    with pytest.raises(VerifierError, match="format version 4"):
         Verifier(tmp_path / "v")
