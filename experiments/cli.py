@@ -58,13 +58,15 @@ def _subcommands(presets: Mapping[str, Preset]) -> dict[str, object]:
         stem = Path(name).stem
         train[name] = _with_defaults(name, Train(preset.run, Path("runs/train", stem)))
         compare[name] = _with_defaults(name, Compare(preset.run, Path("runs/compare", stem), preset.arms, preset.seeds))
-    subcommands: dict[str, object] = {
-        "train": Annotated[_OnPreset[_one_of(train)], subcommand("train", description=Train.__doc__)],
-        "compare": Annotated[_OnPreset[_one_of(compare)], subcommand("compare", description=Compare.__doc__)],
-    }
+    subcommands = {"train": _on_preset("train", train, Train), "compare": _on_preset("compare", compare, Compare)}
     for function in commands.FUNCTIONS:
         subcommands[function.__name__] = Annotated[object, subcommand(function.__name__, constructor=function)]
     return subcommands
+
+
+def _on_preset(name: str, presets: Mapping[str, object], command: type) -> object:
+    kind = _OnPreset[_one_of(presets)]  # type: ignore[misc]
+    return Annotated[kind, subcommand(name, description=command.__doc__)]
 
 
 def _with_defaults(name: str, command: Train[Any] | Compare[Any]) -> object:

@@ -38,6 +38,7 @@ class EnsembleSAC(SAC):
     @classmethod
     def build(cls, env: GymEnv, config: SacConfig, gamma: float, **settings: Any) -> Self:
         """`gamma` is the discount per step of `env`. `settings` go to SAC, such as `replay_buffer_class` and `seed`."""
+        settings.setdefault("n_steps", config.n_steps)
         model = cls(
             DsrlPolicy,
             env,
@@ -50,7 +51,7 @@ class EnsembleSAC(SAC):
             ent_coef=f"auto_{config.initial_temperature}",
             target_entropy=config.target_entropy * spaces.flatdim(env.action_space),
             policy_kwargs={"net_arch": list(config.hidden), "n_critics": config.critics},
-            **{"n_steps": config.n_steps} | settings,
+            **settings,
         )
         for name in ("actor_learning_rate", "actor_interval", "weight_decay", "normalise", "compile"):
             setattr(model, name, getattr(config, name))

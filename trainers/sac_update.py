@@ -16,6 +16,7 @@ from verifier_rl.trainers.dsrl_networks import DsrlPolicy, augment
 _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 
 type Figures = dict[str, Tensor]
+type Update = Callable[[Learner, ReplayBufferSamples, Tensor, bool], Figures]
 
 
 class AdamState(NamedTuple):
@@ -107,7 +108,7 @@ def update(learner: Learner, batch: ReplayBufferSamples, noise: Tensor, with_act
 
 
 @cache
-def compiled_update() -> Callable[[Learner, ReplayBufferSamples, Tensor, bool], Figures]:
+def compiled_update() -> Update:
     """`update` as one graph, or as it is where the machine has no compiler."""
     try:
         torch.compile(torch.sin)(torch.zeros(2))
@@ -116,4 +117,5 @@ def compiled_update() -> Callable[[Learner, ReplayBufferSamples, Tensor, bool], 
         return update
     # Tracing `autograd.grad` has no public switch.
     tracing_gradients = torch._dynamo.config.patch(trace_autograd_ops=True)
-    return tracing_gradients(torch.compile(update, fullgraph=True, dynamic=False))
+    compiled: Update = tracing_gradients(torch.compile(update, fullgraph=True, dynamic=False))
+    return compiled

@@ -22,7 +22,7 @@ def _as_trained(images: Array) -> Array:
 class LeRobotPi0:
     """A `PI0Policy` between its checkpoint's pre- and post-processor, which normalise the state and the actions."""
 
-    cameras = CAMERAS
+    cameras: Sequence[str] = CAMERAS
 
     def __init__(self, policy: Any, preprocessor: Any, postprocessor: Any, steps: int = 20) -> None:
         config = policy.config
@@ -89,7 +89,7 @@ def _image_keys(config: Any, preprocessor: Any) -> list[str]:
 class OpenPi0:
     """An in-process openpi `Policy` for LIBERO, which normalises by itself. Its `infer` takes one env at a time."""
 
-    cameras = CAMERAS
+    cameras: Sequence[str] = CAMERAS
 
     def __init__(self, policy: Any, steps: int = 20) -> None:
         if not hasattr(policy, "_model"):

@@ -189,12 +189,11 @@ def _first_errors(verifier: RankingVerifier, problems: list[Problem]) -> dict[st
 def _swapped_slots(verifier: Verifier, problems: list[Problem]) -> dict[str, Estimate]:
     triples = [(p.task, p.solutions[a].text, p.solutions[b].text) for p in problems for a, b in [(0, 1), (1, 0)]]
     results = verifier.compare_many(triples, both_orders=False)
-    both = [
-        pair
-        for pair in zip(results[::2], results[1::2], strict=True)
-        if not any(isinstance(x, VerifierError) for x in pair)
+    margins = [
+        (straight[0] - straight[1], swapped[1] - swapped[0])
+        for straight, swapped in zip(results[::2], results[1::2], strict=True)
+        if not isinstance(straight, VerifierError) and not isinstance(swapped, VerifierError)
     ]
-    margins = [(straight[0] - straight[1], swapped[1] - swapped[0]) for straight, swapped in both]
     return {
         "slot_a_advantage": estimate([(straight - swapped) / 2 for straight, swapped in margins]),
         "winner_flips_when_swapped": estimate([float(straight * swapped < 0) for straight, swapped in margins]),

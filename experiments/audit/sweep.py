@@ -37,7 +37,9 @@ def sweep_settings(
             measure(variant, findings)
         setting = ", ".join(f"{name}={value}" for name, value in change.items()) or "as given"
         metrics = findings.metrics
-        headline = {name: metrics[name] for name in ("voc", "pair_accuracy", "auroc") if name in metrics}
+        headline: dict[str, object] = {
+            name: metrics[name] for name in ("voc", "pair_accuracy", "auroc") if name in metrics
+        }
         rows.append({"setting": setting, **headline, **cost})
     return rows
 

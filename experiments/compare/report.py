@@ -37,9 +37,9 @@ def _page(out: Path, summary: Summary, comparison: Comparison, curves: Figure) -
         "as 0. Brackets hold 95% intervals from resampling seeds. Bands are one standard error."
     )
     for name, runs in comparison.arms.items():
-        for seed, run in runs.finished.items():
+        for number, run in runs.finished.items():
             if run["curve"] and (message := confusion(run["curve"][-1]["verifier"])):
-                page.text(f"{name}, seed {seed}: {message}")
+                page.text(f"{name}, seed {number}: {message}")
     if len(summary["mujoco"]) > 1:
         page.text(f"These runs trained on MuJoCo {' and '.join(summary['mujoco'])}, whose contacts differ.")
     page.figure(curves, "Learning curves")

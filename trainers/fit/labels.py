@@ -35,7 +35,7 @@ class Example:
 def time_labels(rollout: Rollout) -> Floats:
     """A success's frames run from 0 at its start to 1 where it reached its goal, and stay there."""
     if rollout.goal_step:
-        return np.minimum(np.array(rollout.steps) / rollout.goal_step, 1)
+        return np.interp(rollout.steps, [0, rollout.goal_step], [0, 1])
     return np.linspace(0, 1, len(rollout.frames))
 
 

@@ -31,12 +31,13 @@ class Evaluation(TypedDict):
 
 def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) -> tuple[SAC, list[Evaluation]]:
     """The trainer and its evaluations so far, from the checkpoint if there is one."""
-    kind = DsrlSAC if setup.policy else SAC if setup.own_env else EnsembleSAC
+    ours = DsrlSAC if setup.policy else EnsembleSAC
+    stock = setup.own_env and not setup.policy
     if (out / CHECKPOINT).exists():
         with (out / CHECKPOINT).open("rb") as file:
             saved = pickle.load(file)
         check_version(out / CHECKPOINT, saved["format_version"], FORMAT_VERSION)
-        model = kind.load(io.BytesIO(saved["model"]), env)
+        model = (SAC if stock else ours).load(io.BytesIO(saved["model"]), env)
         model.replay_buffer, saved["buffer"].device = saved["buffer"], model.device
         # The same seed would replay the first episodes.
         model.set_random_seed(config.seed + 1000 * model.num_timesteps)
@@ -52,8 +53,8 @@ def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) ->
         }
     sac, keyed = config.sac, hasattr(env.observation_space, "spaces")
     gamma = sac.discount**setup.chunk
-    if issubclass(kind, EnsembleSAC):
-        return kind.build(env, sac, gamma, **settings), []
+    if not stock:
+        return ours.build(env, sac, gamma, **settings), []
     settings |= {"learning_starts": sac.warmup, "gradient_steps": sac.updates * config.envs, "n_steps": sac.n_steps}
     return SAC(
         "MultiInputPolicy" if keyed else "MlpPolicy", env, batch_size=sac.batch_size, gamma=gamma, **settings
