@@ -19,6 +19,7 @@ Job = Literal[
     "memory",
     "buffer",
     "update",
+    "refit",
     "envs",
     "video",
     "fit",

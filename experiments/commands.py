@@ -78,10 +78,18 @@ class Compare[R: Run]:
 
 
 def report(folder: Positional[Path]) -> None:
-    """Write a comparison's report again, from its run records."""
+    """Write a comparison's report again from its run records, or one report for a folder of comparisons."""
     from verifier_rl.experiments.compare.report import write_report
+    from verifier_rl.experiments.compare.suite import is_suite, suite_table, write_suite_report
+    from verifier_rl.experiments.reporting.page import text_table
 
-    _show(write_report(folder), folder)
+    if not is_suite(folder):
+        _show(write_report(folder), folder)
+        return
+    summary = write_suite_report(folder)
+    for baseline in summary["against"]:
+        print(text_table(suite_table(summary, baseline)), end="\n\n")
+    print(f"No arm learned: {', '.join(summary['unlearned']) or 'none'}\nReport: {folder / 'report.html'}")
 
 
 def audit(

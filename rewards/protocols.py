@@ -1,6 +1,5 @@
 """Call a verifier that may be the user's own object, and trust nothing that it returns."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -19,9 +18,9 @@ _BUGS = (
     NotImplementedError,
     RecursionError,
     TypeError,
-    ValueError,
 )
-"""Mistakes in a verifier's code or inputs, which no retry cures. Any other error is an outage."""
+"""Mistakes in a verifier's code, which no retry cures. Any other error is an outage: a `ValueError` too, as from a
+garbled reply."""
 
 
 class ProgressVerifier(Protocol):
@@ -71,9 +70,9 @@ def attempt[T](function: Callable[..., T], *arguments: object) -> T | VerifierEr
         return function(*arguments)
     except VerifierError as error:
         return error
+    except _BUGS:
+        raise
     except Exception as error:
-        if isinstance(error, _BUGS) and not isinstance(error, json.JSONDecodeError):
-            raise
         failure = VerifierError(f"{type(error).__name__}: {error}")
         failure.__cause__ = error
         return failure

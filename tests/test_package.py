@@ -94,7 +94,10 @@ def test_the_base_install_works_and_a_missing_extra_names_a_command_that_install
 def test_the_main_job_runs_from_a_clean_install(tmp_path, sources, source):
     install(tmp_path, "fetch,local", sources[source])
     flags = "--flow.demonstrations 1 --flow.updates 20 --steps 120 --sac.warmup 10 --fit-rollouts 3 --image-size 32"
-    succeed(tmp_path, *f"verifier-rl train fetch {flags} --evaluations 1 --evaluation-episodes 1 --out run".split())
+    succeed(
+        tmp_path,
+        *f"verifier-rl train fetch {flags} --evaluations 1 --evaluation-episodes 1 --sac.no-compile --out run".split(),
+    )
     assert json.loads((tmp_path / "run/run.json").read_text())["curve"][-1]["verifier"]["scored"] >= 3
 
 

@@ -32,6 +32,7 @@ class AdamState(NamedTuple):
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer, rate: float, decay: float = 0.0) -> Self:
         """With this learning rate and decoupled weight decay."""
+        optimizer.param_groups[0].update(lr=rate, weight_decay=decay)
         weights = optimizer.param_groups[0]["params"]
         for weight in weights:
             if not optimizer.state[weight]:
@@ -115,7 +116,7 @@ def compiled_update() -> Update:
     except RuntimeError as error:
         warnings.warn(f"SAC's update runs uncompiled, and several times slower: {error!s:.200}", stacklevel=1)
         return update
-    # Tracing `autograd.grad` has no public switch.
-    tracing_gradients = torch._dynamo.config.patch(trace_autograd_ops=True)
+    # Tracing `autograd.grad` has no public switch. Each size of network is a graph of its own.
+    tracing_gradients = torch._dynamo.config.patch(trace_autograd_ops=True, recompile_limit=256)
     compiled: Update = tracing_gradients(torch.compile(update, fullgraph=True, dynamic=False))
     return compiled

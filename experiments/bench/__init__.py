@@ -17,7 +17,7 @@ from verifier_rl.rewards.storage import write_json
 
 _HOMES = {
     **dict.fromkeys(("rank", "progress", "rank_gpu", "progress_gpu", "tracker", "scaling"), "model"),
-    **dict.fromkeys(("libero", "relabel", "memory", "buffer", "update", "envs"), "robots"),
+    **dict.fromkeys(("libero", "relabel", "memory", "buffer", "update", "refit", "envs"), "robots"),
     **dict.fromkeys(("video", "fit"), "data"),
     **dict.fromkeys(("reward", "startup", "peer"), "overhead"),
 }

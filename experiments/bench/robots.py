@@ -1,27 +1,34 @@
 """The simulator, the relabelling queue, the replay buffer and the learner, beside their stock counterparts."""
 
 import gc
+import pickle
 import tempfile
 import time
 import tracemalloc
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from verifier_rl.configs.bench import BenchConfig
+from verifier_rl.configs.fit import PIXELS
+from verifier_rl.configs.presets import load_preset
 from verifier_rl.configs.robot import RobotRun, SacConfig
 from verifier_rl.experiments.bench.timing import seconds
 from verifier_rl.experiments.runs.controls import Clock
 from verifier_rl.experiments.runs.robot.setup import RobotParts, RobotSetup
+from verifier_rl.rewards.rollouts import Rollout
 from verifier_rl.rewards.scoring.evidence import Frame
+from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.dsrl_sac import DsrlSAC
+from verifier_rl.trainers.fit import fit_verifier
 from verifier_rl.wrappers.dsrl import chunked
 from verifier_rl.wrappers.envs.libero import LiberoEnv
 from verifier_rl.wrappers.flow import SmallFlowPolicy
@@ -37,17 +44,18 @@ class _Blank(gym.Env[Any, Any]):
 
     render_mode, instruction = "rgb_array", "wait"
 
-    def __init__(self, pixels: int = 256) -> None:
+    def __init__(self, pixels: int = 256, state: int = 8, action: int = 32) -> None:
         self._pixels = pixels
-        self.observation_space, self.action_space = gym.spaces.Box(-1, 1, (8,)), gym.spaces.Box(-1, 1, (32,))
+        self.observation_space, self.action_space = gym.spaces.Box(-1, 1, (state,)), gym.spaces.Box(-1, 1, (action,))
+        self._state = state
 
     def reset(self, **_: Any) -> Any:
         self._steps = 0
-        return np.zeros(8, np.float32), {}
+        return np.zeros(self._state, np.float32), {}
 
     def step(self, action: Any) -> Any:
         self._steps += 1
-        return np.zeros(8, np.float32), -1.0, False, self._steps == _CHUNK, {}
+        return np.zeros(self._state, np.float32), -1.0, False, self._steps == _CHUNK, {"is_success": False}
 
     def render(self) -> Any:
         return np.zeros((self._pixels, self._pixels, 3), np.uint8)
@@ -139,15 +147,36 @@ def buffer(config: BenchConfig) -> dict[str, Any]:
 
 
 def update(config: BenchConfig) -> dict[str, Any]:
-    """Milliseconds per gradient step, beside stock SAC with networks and batches of the same size."""
+    """Milliseconds per compiled gradient step on one thread, beside stock SAC of the same sizes."""
+    torch.set_num_threads(1)
     result: dict[str, float] = {}
-    for name, sac in {"dsrl": SacConfig(), "small": SacConfig(batch_size=64, critics=2, hidden=(64, 64))}.items():
+    presets = {name: cast(RobotRun, load_preset(name).run).sac for name in ("metaworld", "fetch")}
+    for name, sac in {"dsrl": SacConfig(compile=True), **presets}.items():
+        env = _Blank() if name == "dsrl" else _Blank(state=30, action=4)
         sizes = {"net_arch": list(sac.hidden), "n_critics": sac.critics}
-        stock = SAC("MlpPolicy", _Blank(), buffer_size=1000, learning_starts=sac.warmup, policy_kwargs=sizes)
-        models = [model.learn(sac.warmup) for model in (stock, DsrlSAC.build(_Blank(), sac, 0.98, buffer_size=1000))]
+        stock = SAC("MlpPolicy", env, buffer_size=1000, learning_starts=sac.warmup, policy_kwargs=sizes)
+        models = [model.learn(sac.warmup) for model in (stock, DsrlSAC.build(env, sac, 0.98, buffer_size=1000))]
         theirs, ours = np.min([[seconds(x.train, 20, sac.batch_size) for x in models] for _ in range(5)], axis=0)
         result |= {f"{name}_ratio": theirs / ours, f"{name}_ms": 1000 * ours / 20}
-    return {"ratio": result["dsrl_ratio"], **result}
+    return {"ratio": result["metaworld_ratio"], **result}
+
+
+def refit(config: BenchConfig) -> dict[str, Any]:
+    """What refitting and rescoring add to each episode on one thread, over the paper's 3,750 episodes of 1.5M steps."""
+    torch.set_num_threads(1)
+    noise = np.random.default_rng(0).integers(0, 256, (3, 10, 128, 128, 3), np.uint8)
+    with tempfile.TemporaryDirectory() as folder:
+        fit_verifier([Rollout(_Blank.instruction, frames, True) for frames in noise], PIXELS, folder)
+        env = ProgressReward(_Blank(128), Verifier(folder))
+    spaces = env.observation_space, env.action_space
+    frozen, refitting = (
+        RelabelingReplayBuffer(75_000, *spaces, "cpu", refit=x, repeatable=True) for x in (False, True)
+    )
+    early = seconds(_fill, refitting, env, 200) - seconds(_fill, frozen, env, 200)
+    _fill(refitting, env, 3150)
+    late = seconds(_fill, refitting, env, 400) - seconds(_fill, frozen, env, 400)
+    size = len(pickle.dumps(refitting.rescorer))
+    return {"ms_at_the_start": 1000 * early / 200, "ms_at_the_end": 1000 * late / 400, "kept_mb": size / 2**20}
 
 
 def envs(config: BenchConfig) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from verifier_rl.experiments.compare.efficiency import Curves
@@ -16,18 +17,25 @@ def learning_curves(curves: dict[str, Curves], unit: str) -> Figure:
     """Plot each arm's mean success against steps, in a band of one standard error."""
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
-    for arm, data in curves.items():
-        mean, count = data.success.mean(0), len(data.success)
-        style = "-" if arm in (BASELINE, "verifier") else "--"
-        [line] = axes.plot(data.steps, mean, style, label=LABELS.get(arm, arm))
-        if count > 1:
-            error = data.success.std(0, ddof=1) / count**0.5
-            axes.fill_between(data.steps, mean - error, mean + error, color=line.get_color(), alpha=0.15, linewidth=0)
-    axes.set(xlabel=unit, ylabel="success in evaluation", ylim=(-0.02, 1.02))
-    axes.grid(alpha=0.3)
+    draw_curves(axes, curves, list(curves))
+    axes.set(xlabel=unit, ylabel="success in evaluation")
     if curves:
         axes.legend()
     return figure
+
+
+def draw_curves(axes: Axes, curves: dict[str, Curves], order: list[str]) -> None:
+    """Each arm gets the colour of its place in `order`. The steps of its demonstrations shift it to the right."""
+    for arm, data in curves.items():
+        steps, colour = data.steps + data.overhead, f"C{order.index(arm)}"
+        mean, count = data.success.mean(0), len(data.success)
+        style = "-" if arm in (BASELINE, "verifier") else "--"
+        axes.plot(steps, mean, style, color=colour, label=LABELS.get(arm, arm))
+        if count > 1:
+            error = data.success.std(0, ddof=1) / count**0.5
+            axes.fill_between(steps, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)
+    axes.set(ylim=(-0.02, 1.02))
+    axes.grid(alpha=0.3)
 
 
 def score_beside_success(runs: Sequence[records.Record]) -> Figure | None:

@@ -7,7 +7,9 @@ from verifier_rl.configs.presets import PRESETS, arm_of, load_preset
 def test_only_the_reward_differs_between_arms(name):
     preset = load_preset(name)
     first, *others = (vars(arm_of(preset.run, arm, 3)) for arm in preset.arms)
-    assert {key for other in others for key in first if other[key] != first[key]} <= {"reward", "form", "preference"}
+    differing = {key for other in others for key in first if other[key] != first[key]}
+    budget = {"steps", "evaluations"} if first.get("sparse_budget", 1) > 1 else set()
+    assert differing - budget <= {"reward", "form", "preference", "refit", "demos", "verifier"}
     assert first["seed"] == 3
     assert len({arm_of(preset.run, arm, 3) for arm in preset.arms}) == len(preset.arms)
 

@@ -234,7 +234,7 @@ def test_an_outage_stops_training_once_and_every_episode_is_scored_afterwards(re
     assert_right(model.replay_buffer)
 
 
-@pytest.mark.parametrize("bug", [TypeError, AttributeError, KeyError, ValueError])
+@pytest.mark.parametrize("bug", [TypeError, AttributeError, KeyError, ZeroDivisionError])
 def test_a_bug_in_the_verifier_is_raised_as_it_is_and_loses_nothing(bug):
     def buggy(call):
         raise bug("a slip")

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.utils import RecordConstructorArgs
 
 from verifier_rl.configs.checks import check_action, check_choice
 from verifier_rl.rewards.errors import needs_extra
@@ -15,9 +17,10 @@ if TYPE_CHECKING:
 
 _BEST_REWARD = 10
 # What the camera looks at, and its distance, azimuth and elevation.
-_POSE = np.array([0, 0.72, 0.1, 1.1, 160, -40])
+_POSE = np.array([0, 0.65, 0.1, 1.45, 145, -55])
 _POSE_RANGE = np.array([0.03, 0.03, 0.03, 0.05, 5, 5])
 _GAIN_RANGE = (0.6, 1.4)
+_NEAR = 0.04
 
 
 class MetaWorldEnv(CameraEnv[Array]):
@@ -102,3 +105,21 @@ class MetaWorldEnv(CameraEnv[Array]):
         camera.lookat[:] = self._pose[:3]
         camera.distance, camera.azimuth, camera.elevation = self._pose[3:]
         return camera
+
+
+class WithOffsets(gym.ObservationWrapper[Array, Array, Array], RecordConstructorArgs):
+    """Replaces the previous step's half of Meta-World's observation by offsets, from which SAC learns sooner.
+
+    They are the object's from the hand, the goal's from the object, and the first again, magnified near contact.
+    """
+
+    def __init__(self, env: gym.Env[Array, Array]) -> None:
+        RecordConstructorArgs.__init__(self)
+        gym.ObservationWrapper.__init__(self, env)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (30,))
+
+    def observation(self, observation: Array) -> Array:
+        """The present state, the goal and the three offsets."""
+        hand, thing, goal = observation[:3], observation[4:7], observation[36:]
+        close = 0.15 * np.tanh((thing - hand) / _NEAR)
+        return np.concatenate([observation[:18], goal, thing - hand, goal - thing, close])

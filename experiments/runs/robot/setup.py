@@ -21,6 +21,7 @@ from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.vec_dsrl import VecDSRL
 from verifier_rl.wrappers.chunks import HeldActions
 from verifier_rl.wrappers.dsrl import FlowPolicy, chunked
+from verifier_rl.wrappers.envs.metaworld import WithOffsets
 from verifier_rl.wrappers.flow import SmallFlowPolicy, clone_script
 from verifier_rl.wrappers.progress import ProgressReward
 from verifier_rl.wrappers.scripted import scripted_rollouts
@@ -155,7 +156,7 @@ def _wrapped_env(
     if chunk is not None:
         env = chunked(env, *chunk)
     elif config.env == "metaworld":
-        env = HeldActions(env, config.hold)
+        env = WithOffsets(HeldActions(env, config.hold))
     if config.reward == "dense":
         return HandWrittenReward(env, config.weight)
     if verifier is None:

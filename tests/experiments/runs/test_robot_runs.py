@@ -40,7 +40,7 @@ def bonuses(buffer):
     return (buffer.rewards - buffer.env_rewards)[: buffer.size()].ravel()
 
 
-TINY_FLOW = "--flow.demonstrations 1 --flow.updates 20 --evaluation-episodes 1 --sac.updates 1"
+TINY_FLOW = "--flow.demonstrations 1 --flow.updates 20 --evaluation-episodes 1 --sac.updates 1 --sac.no-compile"
 
 
 def test_sac_on_libero_with_smolvlm2_scoring_real_frames(libero_assets, tmp_path):

@@ -136,7 +136,7 @@ def test_an_image_prompt_reaches_the_verifier_once(tiny_verifier):
         assert (tiny_verifier.usage.images - before, logged["comparisons"]) == (1, 2)
 
 
-@pytest.mark.parametrize("fault", [lambda text: 1 / 0, lambda text: np.nan, lambda text: None])
+@pytest.mark.parametrize("fault", [lambda text: float("garbled"), lambda text: np.nan, lambda text: None])
 def test_a_failure_leaves_correctness_and_format_and_a_lasting_one_stops_the_run(fault):
     verifier = Ranker()
     reward = VerifierReward(verifier)
