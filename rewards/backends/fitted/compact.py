@@ -1,8 +1,9 @@
 """A frame in about 2,000 numbers: few enough to keep for every stored episode, and to solve a head on in a moment.
 
-A compact frame is each patch's leading principal components, then a 1, and last the score of the fitted head. A
-refitted head is one weight for each. A folder keeps the `Basis` as `basis.*`, the compact frames of each row's
-demonstrations as `examples.ROW.*`, and a refitted head as `refit.ROW`.
+A compact frame is each patch's leading principal components, their length, a 1, and last the score of the fitted head.
+A refitted head is one weight for each. The length lets it mark down at once whatever is far from the demonstrations.
+A folder keeps the `Basis` as `basis.*`, the compact frames of each row's demonstrations as `examples.ROW.*`, and a
+refitted head as `refit.ROW`.
 """
 
 from collections.abc import Mapping
@@ -51,4 +52,4 @@ class Basis:
     def compact(self, features: Tensor, scores: Tensor) -> Tensor:
         """The compact frames, in half precision, given their features and the fitted head's score of each."""
         reduced = (features.unflatten(1, (-1, len(self.directions))) @ self.directions).flatten(1) - self.centre
-        return torch.column_stack([reduced, torch.ones(len(reduced)), scores]).half()
+        return torch.column_stack([reduced, reduced.norm(dim=1) - 1, torch.ones(len(reduced)), scores]).half()
