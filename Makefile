@@ -7,7 +7,7 @@ LLAMA := $(VENV)/llama
 # LeRobot's data extra has no build for Python 3.15.
 HAS_LEROBOT_DATA = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info < (3, 15)))')
 
-.PHONY: demo test lint docs test-servers test-pi0 test-packaging renderer
+.PHONY: demo test lint docs test-servers test-pi0 test-packaging test-gpu renderer
 
 demo: $(VENV)/ready renderer
 	$(BIN)/verifier-rl demo
@@ -33,6 +33,11 @@ test-pi0: $(VENV)/pi0/ready renderer
 
 test-packaging: $(VENV)/ready renderer
 	$(BIN)/pytest -m packaging tests/test_package.py
+
+test-gpu: $(VENV)/ready
+	$(BIN)/pytest -m gpu tests/rewards/backends/test_gpu.py
+	$(BIN)/verifier-rl bench --jobs rank_gpu progress_gpu
+	$(BIN)/verifier-rl bench --jobs rank_gpu --compile
 
 # hf-libero's cap on MuJoCo rules out every build for this Python. The libero extra brings what it imports.
 LIBERO := --no-deps hf-libero==0.1.6

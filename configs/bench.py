@@ -37,7 +37,6 @@ class BenchConfig:
     vision_model: str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     dtype: Precision = "auto"
     compile: bool = False
-    """The GPU jobs always do."""
     candidates: int = 16
     lengths: tuple[int, int] = (50, 512)
     """The shortest and longest candidate, in tokens."""

@@ -83,7 +83,7 @@ class Verifier:
         device: A torch device. "auto" takes a GPU when there is one.
         dtype: "auto" is bfloat16 on a GPU and float32 on a CPU. "fast" is also bfloat16 on a CPU that has instructions
             for it.
-        compile: Whether to fuse the decoder's norms and MLPs with `torch.compile`, after a slow first call.
+        compile: Whether to compile the decoder's layers with `torch.compile`, after a slow first call.
         batch_tokens: The memory budget: tokens in one forward pass. None is 8,192 on a GPU and 1,024 on a CPU.
         cache: A SQLite file that keeps every read, across runs and processes.
         base_url: An OpenAI-compatible API, such as http://localhost:8000/v1.

@@ -16,9 +16,9 @@ from verifier_rl.experiments.bench.random_models import Loaded
 from verifier_rl.experiments.bench.timing import Measurements, noise_frames, peak_mb, seconds, words
 from verifier_rl.rewards.backends.base import Memory
 from verifier_rl.rewards.backends.local.backend import LocalBackend
-from verifier_rl.rewards.backends.local.kernels import fast_products, fuse, plain_products
+from verifier_rl.rewards.backends.local.kernels import fast_products, plain_products
 from verifier_rl.rewards.backends.local.loading import load_model
-from verifier_rl.rewards.backends.local.tree import Piece
+from verifier_rl.rewards.backends.local.tree import Piece, build_tree
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.scoring.prompts import Query
@@ -35,22 +35,29 @@ class _Recording(LocalBackend):
     def __init__(self, loaded: Loaded, config: BenchConfig) -> None:
         super().__init__(*loaded)
         self.prompts: list[list[Piece]] = []
-        self._compile = config.compile
+        self.batches: list[list[list[Piece]]] = []
+        if config.compile:
+            self.engine.compile()
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
         self.prompts += [self._prompt(query) + self.tokens.replies(query)[0] for query in queries]
+        self.batches.append([self._prompt(q) + reply for q in queries for reply in self.tokens.replies(q)])
         return super().read(queries, memory)
 
     def timed(self, call: Callable[..., object], *arguments: object) -> tuple[float, int]:
-        """Seconds and tokens computed. A first call pays for compiling, and on a GPU for choosing kernels."""
-        if self._compile:
-            fuse(self.engine.decoder)
-        if self._compile or self.model.device.type != "cpu":
-            call(*arguments)
-        self.prompts, before = [], replace(self.usage)
+        """Seconds and tokens computed."""
+        self.prompts, self.batches, before = [], [], replace(self.usage)
         result = seconds(call, *arguments), self.usage.since(before).computed_tokens
         torch.compiler.set_stance("force_eager")  # The baseline is plain.
         return result
+
+    def decoder_operations(self) -> int:
+        """The FLOPs of the timed call's products and attention, if all that its prompts share is computed once."""
+        config, layers = self.engine.decoder.config, self.engine.decoder.layers
+        nodes = [node for batch in self.batches for node in build_tree(batch, None)]
+        sizes, depths = np.array([(len(node.piece.ids), node.depth) for node in nodes]).T
+        pairs = int((sizes * (depths + (sizes + 1) / 2)).sum())
+        return _operations(layers, int(sizes.sum()), pairs, config.num_attention_heads * config.head_dim)
 
 
 def rank(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
@@ -59,6 +66,7 @@ def rank(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
     verifier, rng = Verifier(backend, min_mass=0, rubric="math", repeats=2), np.random.default_rng(0)
     lengths = rng.integers(config.lengths[0], config.lengths[1] + 1, config.candidates)
     lengths[0] = config.one_length or lengths[0]
+    first_call = seconds(verifier.rank, words(30, rng), [words(n, rng) for n in (17, 40, 23)])
     ours, computed = backend.timed(verifier.rank, words(200, rng), [words(n, rng) for n in lengths])
     prompts = sorted(map(_ids, backend.prompts), key=len)
     batches = [prompts[start : start + _PLAIN_BATCH] for start in range(0, len(prompts), _PLAIN_BATCH)]
@@ -73,16 +81,16 @@ def rank(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
     total = sum(map(len, prompts))
     timed_tokens = sum(len(ids) for batch in timed for ids in batch)
     baseline = sum(seconds(plain, batch) for batch in timed) * total / timed_tokens
-    floor = _operations(backend.engine.decoder.layers, computed) / _matmul_rate(backend.model)
-    return _beside(ours, baseline, floor) | {"tokens": computed, "baseline_tokens": total}
+    floor = backend.decoder_operations() / _matmul_rate(backend.model)
+    return _beside(ours, baseline, floor) | {"tokens": computed, "baseline_tokens": total, "first_call": first_call}
 
 
 def progress(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
     """A causal curve. The baseline encodes and scores each prefix on its own."""
     backend = _Recording(loaded or load_model(config.vision_model, dtype=config.dtype), config)
     frames, verifier = noise_frames(config.frames, config.image_size), Verifier(backend, min_mass=0)
-    verifier.progress("warm up", frames[:1])
-    ours, computed = backend.timed(verifier.progress, _TASK, frames)
+    verifier.progress("warm up", noise_frames(2, config.image_size // 2))
+    ours, _ = backend.timed(verifier.progress, _TASK, frames)
     decoder, vision = backend.engine.decoder, backend.engine.vision
     assert vision is not None
 
@@ -98,8 +106,8 @@ def progress(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
 
     timed = _spread(backend.prompts[: len(frames)], config.baseline_prompts)
     baseline = sum(seconds(plain, pieces) for pieces in timed) * len(frames) / len(timed)
-    patches = len(frames) * (config.image_size // vision.tower.config.patch_size) ** 2
-    operations = _operations(decoder.layers, computed) + _operations(vision.blocks, patches)
+    patches, width = (config.image_size // vision.tower.config.patch_size) ** 2, vision.tower.config.hidden_size
+    operations = backend.decoder_operations() + len(frames) * _operations(vision.blocks, patches, patches**2, width)
     return _beside(ours, baseline, operations / _matmul_rate(backend.model))
 
 
@@ -108,7 +116,7 @@ def rank_gpu(config: BenchConfig) -> Measurements:
     if not torch.cuda.is_available():
         return dict(_NO_GPU)
     loaded = random_models.random_model(random_models.QWEN3_8B, None, "cuda", torch.bfloat16)
-    return rank(replace(config, lengths=(512, 512), baseline_prompts=0, compile=True), loaded)
+    return rank(replace(config, lengths=(512, 512), baseline_prompts=0), loaded)
 
 
 def progress_gpu(config: BenchConfig) -> Measurements:
@@ -116,7 +124,7 @@ def progress_gpu(config: BenchConfig) -> Measurements:
     if not torch.cuda.is_available():
         return dict(_NO_GPU)
     loaded = random_models.random_model(random_models.QWEN3_8B, random_models.QWEN3_VL_8B_TOWER, "cuda", torch.bfloat16)
-    return progress(replace(config, compile=True), loaded)
+    return progress(replace(config, baseline_prompts=0), loaded)
 
 
 def tracker(config: BenchConfig) -> Measurements:
@@ -152,8 +160,9 @@ def _ids(pieces: Sequence[Piece]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([piece.ids for piece in pieces]))
 
 
-def _operations(layers: torch.nn.Module, tokens: int) -> int:
-    return 2 * tokens * sum(weight.numel() for weight in layers.parameters())
+def _operations(layers: torch.nn.ModuleList, tokens: int, pairs: int, width: int) -> int:
+    """`pairs` counts each token with each that it attends to, and `width` the numbers in all of a token's queries."""
+    return 2 * tokens * sum(weight.numel() for weight in layers.parameters()) + 4 * pairs * width * len(layers)
 
 
 @torch.no_grad()

@@ -104,15 +104,15 @@ def _open_model(config: VerifierConfig, api_key: str | None, usage: Usage) -> Ba
         from verifier_rl.rewards.backends.fitted.backend import FittedBackend
         from verifier_rl.rewards.backends.fitted.folder import MANIFEST
         from verifier_rl.rewards.backends.local.backend import LocalBackend
-        from verifier_rl.rewards.backends.local.kernels import fuse
         from verifier_rl.rewards.backends.local.loading import load_model
 
     if Path(config.model, MANIFEST).is_file():
         return FittedBackend.load(Path(config.model), config)
     model, processor = load_model(config.model, config.device, config.dtype)
+    backend = LocalBackend(model, processor, batch_tokens=config.batch_tokens, usage=usage)
     if config.compile:
-        fuse(model.get_decoder())
-    return LocalBackend(model, processor, batch_tokens=config.batch_tokens, usage=usage)
+        backend.engine.compile()
+    return backend
 
 
 class TwoStageBackend:

@@ -59,6 +59,8 @@ class Manifest:
 
             config = peft.LoraConfig(r=self.lora_rank, lora_alpha=2 * self.lora_rank, target_modules="all-linear")
             peft.inject_adapter_in_model(config, features.network)
+            for weight in adapter_weights(features).values():
+                weight.data = weight.data.float()  # Half precision would round most updates away.
         return features
 
     def subjects(self, task: Content, items: Sequence[Content], whole: bool) -> list[Subject]:

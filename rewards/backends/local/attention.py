@@ -12,12 +12,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from verifier_rl.rewards.backends.local.kernels import attention
+from verifier_rl.rewards.backends.local.kernels import attention_for_any_shape, to_device
+from verifier_rl.rewards.backends.local.masks import TILE, DenseBlocks, Layout, SparseTiles, selector
 from verifier_rl.rewards.backends.local.tree import Ints, Node
 from verifier_rl.rewards.errors import VerifierError
-
-_Block = tuple[Tensor | slice, Tensor | slice, Tensor]
-"""Rows of queries, their keys, and the mask between them."""
 
 _NAME = "verifier_rl_tree"
 _current: ContextVar[Pass] = ContextVar("pass")
@@ -35,65 +33,51 @@ class Past:
 class Pass:
     """One forward pass over nodes packed end to end. `kept` holds what leaves from `next_leaf` on attend to.
 
-    In `last_layer`, attention and the MLP run only for each node's last token, which alone is `read`.
+    In `last_layer`, attention and the MLP run only for each node's last token, which alone is `read`. With
+    `sparse`, a long pass attends through a compiled kernel.
     """
 
     def __init__(
-        self, nodes: Sequence[Node], past: Past, next_leaf: int, device: torch.device, last_layer: int | None
+        self,
+        nodes: Sequence[Node],
+        past: Past,
+        next_leaf: int,
+        device: torch.device,
+        last_layer: int | None,
+        sparse: bool,
     ) -> None:
         self.nodes, self._past, self._device, self.last_layer = nodes, past, device, last_layer
         self.sizes = [len(node.piece.ids) for node in nodes]
         self._read = np.cumsum(self.sizes) - 1
-        self.read = torch.from_numpy(self._read).to(device)
+        self.read = to_device(self._read, device)
+        self._sparse = sparse and sum(self.sizes) > TILE
         places = np.repeat([(node.first, node.last, node.depth) for node in nodes], self.sizes, axis=0).T
         places[2] += np.concatenate([np.arange(size) for size in self.sizes])
         self._places = np.concatenate([past.places, places], axis=1)
         keep = np.flatnonzero(self._places[1] > next_leaf)
-        self._keep = self._selector(keep)
+        self._keep = selector(keep, device)
         self.kept = Past(self._places[:, keep])
-        self._blocks: dict[tuple[int | None, bool], list[_Block]] = {}
+        self._masks: dict[tuple[int | None, bool], DenseBlocks | SparseTiles] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """[1, heads, tokens, size] in, [1, tokens, heads, size] out."""
-        key, value = key[0], value[0]
+        key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
         if layer in self._past.layers:
             old_key, old_value = self._past.layers[layer]
-            key, value = torch.cat([old_key, key], dim=1), torch.cat([old_value, value], dim=1)
-        self.kept.layers[layer] = (key[:, self._keep], value[:, self._keep])
-        plan = window, layer == self.last_layer
-        if plan not in self._blocks:
-            self._blocks[plan] = list(self._plan(*plan, query.dtype))
-        grouped = query[0].unflatten(0, (len(key), -1))
-        output = query.new_zeros(query.shape[2], *grouped.shape[:2], value.shape[-1])
-        for rows, columns, mask in self._blocks[plan]:
-            mixed = attention(grouped[:, :, rows], key[:, columns], value[:, columns], mask, scale)
-            output[rows] = mixed.permute(2, 0, 1, 3)
-        return output.flatten(1, 2)[None]
+            key, value = torch.cat([old_key, key]), torch.cat([old_value, value])
+        self.kept.layers[layer] = (key[self._keep], value[self._keep])
+        kind = window, layer == self.last_layer
+        if kind not in self._masks:
+            self._masks[kind] = self._mask(*kind, query.dtype)
+        output = self._masks[kind].attend(query[0], key.transpose(0, 1), value.transpose(0, 1), scale)[None]
+        # A compiled layer would otherwise be compiled again for each shape of tensor that this is a view of.
+        return output if output.requires_grad else output.detach()
 
-    def _plan(self, window: int | None, only_read: bool, dtype: torch.dtype) -> Iterator[_Block]:
-        """Blocks of queries, each with only the keys that one of them sees."""
-        start = self._past.places.shape[1]
-        first, last, _ = self._places
-        firsts, lasts, depths = torch.from_numpy(self._places).to(self._device)
-        order = torch.arange(len(first), device=self._device)
-        wanted = start + (self._read if only_read else np.arange(sum(self.sizes)))
-        step = 128 if self._device.type == "cpu" else 1024
-        for low in range(0, len(wanted), step):
-            block = wanted[low : low + step]
-            stop = block[-1] + 1
-            near = (first[:stop] <= first[block].max()) & (last[:stop] > first[block].min())
-            rows, columns = self._selector(block), self._selector(np.flatnonzero(near))
-            leaf = firsts[rows, None]
-            seen = (order[columns] <= order[rows, None]) & (firsts[columns] <= leaf) & (leaf < lasts[columns])
-            if window is not None:
-                seen &= depths[rows, None] - depths[columns] < window
-            yield self._selector(block - start), columns, torch.where(seen, 0.0, -torch.inf).to(dtype)
-
-    def _selector(self, indices: Ints) -> Tensor | slice:
-        """A slice, which copies nothing, where the indices have no gaps."""
-        if len(indices) and indices[-1] - indices[0] == len(indices) - 1:
-            return slice(int(indices[0]), int(indices[-1]) + 1)
-        return torch.from_numpy(indices).to(self._device)
+    def _mask(self, window: int | None, only_read: bool, dtype: torch.dtype) -> DenseBlocks | SparseTiles:
+        layout = Layout(self._places, self._past.places.shape[1], window, self._device)
+        if self._sparse:
+            return SparseTiles(layout)
+        return DenseBlocks(layout, layout.start + (self._read if only_read else np.arange(sum(self.sizes))), dtype)
 
 
 class _TreeRecurrence(torch.nn.Module):
@@ -104,6 +88,7 @@ class _TreeRecurrence(torch.nn.Module):
         self.mixer, self.cache = mixer, transformers.DynamicCache(config=config)
         self.empty = self.cache.layers[mixer.layer_idx]
 
+    @torch.compiler.disable
     def forward(self, hidden_states: Tensor, **_: object) -> Tensor:
         current, layer = _current.get(), self.mixer.layer_idx
         outputs = []
@@ -120,6 +105,7 @@ class _AtReadTokens(torch.nn.Module):
         super().__init__()
         self.inner = inner
 
+    @torch.compiler.disable
     def forward(self, hidden: Tensor) -> Tensor:
         read = _current.get().read
         return torch.zeros_like(hidden).index_copy_(1, read, self.inner(hidden[:, read]))
@@ -143,7 +129,8 @@ def tree_mixing(decoder: transformers.PreTrainedModel, current: Pass) -> Iterato
         config._attn_implementation = _NAME
         for swap in swaps:
             setattr(*swap)
-        yield
+        with attention_for_any_shape():
+            yield
     finally:
         _current.reset(token)
         config._attn_implementation = before
@@ -151,6 +138,7 @@ def tree_mixing(decoder: transformers.PreTrainedModel, current: Pass) -> Iterato
             setattr(*original)
 
 
+@torch.compiler.disable
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.backends.local.attention import Pass, Past, tree_mixing
-from verifier_rl.rewards.backends.local.kernels import fast_products
+from verifier_rl.rewards.backends.local.kernels import fast_products, to_device
 from verifier_rl.rewards.backends.local.tree import EVERY_LEAF, Node, Piece, batches, build_tree
 from verifier_rl.rewards.backends.local.vision import Vision
 from verifier_rl.rewards.errors import VerifierError
@@ -60,6 +60,13 @@ class Engine:
         layers = getattr(self.decoder, "layers", ())
         gated = layers and hasattr(getattr(layers[-1], "mlp", None), "gate_proj")  # Others take or return more.
         self.last_layer = len(layers) - 1 if gated else None
+        self._sparse = False
+
+    def compile(self) -> None:
+        """Compile each layer around its attention, and on a CUDA GPU the attention too, once for all shapes."""
+        for layer in self.decoder.layers:
+            layer.compile(dynamic=True)
+        self._sparse = self.device.type == "cuda"
 
     def run(self, sequences: Sequence[Sequence[Piece]], trunk: Trunk) -> Iterator[tuple[list[int], Tensor]]:
         """Some sequences' indices and their last hidden states, until all are done.
@@ -131,7 +138,7 @@ class Engine:
                 next_leaf = EVERY_LEAF
             images = [node.piece.image for node in batch if node.piece.image]
             encoded |= self._encode([image for image in dict.fromkeys(images) if image not in encoded])
-            current = Pass(batch, past, next_leaf, self.device, self.last_layer)
+            current = Pass(batch, past, next_leaf, self.device, self.last_layer, self._sparse)
             hidden = self._forward(current, [encoded[image] for image in images])
             past = current.kept
             uses.subtract(images)
@@ -177,4 +184,4 @@ class Engine:
         return hidden
 
     def _tensor(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return to_device(array, self.device)

@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
 
 _plain = ContextVar("plain", default=False)
 _LEAST_PRODUCT = 2**24
@@ -46,11 +48,18 @@ def plain_products() -> Iterator[None]:
         _plain.reset(token)
 
 
-def fuse(decoder: PreTrainedModel) -> None:
-    """Compile each layer's norms and MLP. Attention stays outside, where the tree's shapes change with every pass."""
-    for name, module in decoder.layers.named_modules():
-        if name.endswith(("norm", ".mlp")):
-            module.compile(dynamic=True)
+def attention_for_any_shape() -> AbstractContextManager[object]:
+    """Within it, attention avoids cuDNN, which builds a graph for each new shape. Nearly every shape here is new."""
+    kernels: AbstractContextManager[object] = sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+    return kernels
+
+
+def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """The array as a tensor there, without waiting for the work that a GPU has queued."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class _OneDnn(TorchFunctionMode):

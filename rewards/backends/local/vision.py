@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from verifier_rl.rewards.backends.local.kernels import fast_products
+from verifier_rl.rewards.backends.local.kernels import attention_for_any_shape, fast_products
 from verifier_rl.rewards.backends.local.loading import Processor
 from verifier_rl.rewards.backends.local.tree import Piece
 from verifier_rl.rewards.scoring.evidence import Image
@@ -51,7 +51,7 @@ class Vision(ABC):
 
     def _tower(self, pixels: Tensor, **inputs: Tensor) -> ModelOutput:
         pixels = pixels.to(self.tower.device, self.tower.dtype)
-        with fast_products(pixels):
+        with fast_products(pixels), attention_for_any_shape():
             return self.tower(pixels, return_dict=True, **inputs)
 
     @abstractmethod

@@ -85,6 +85,14 @@ def test_lora_changes_the_model_and_its_saved_weights_are_used(base, tmp_path):
     assert Verifier(tmp_path).score("q", "yes") != pytest.approx(trained, abs=1e-3)
 
 
+def test_an_adapter_on_a_half_precision_model_trains_in_full_precision(base, tmp_path):
+    from safetensors.torch import load_file
+
+    fit_verifier(marked(10), base, tmp_path, FitConfig(method="lora", dtype="bfloat16"))
+    trained = [weight for name, weight in load_file(tmp_path / "verifier.safetensors").items() if "lora_B" in name]
+    assert any((weight != weight.bfloat16().float()).any() for weight in trained)
+
+
 def test_step_labels_stop_at_the_first_error_and_steps_combine(base, tmp_path):
     def problem(n):
         steps = ["yes yes"] * 4
