@@ -31,6 +31,8 @@ class FitConfig:
     """How many of the model's first layers run. Unset: a sixth of a vision tower, or five sixths of a decoder."""
     image_size: int = 128
     """Frames are resized to this square."""
+    wordings: tuple[str, ...] = ()
+    """For rollouts: instructions that all mean one task. They share a head, and the verifier takes each."""
     folds: int = 5
     """Each is held out in turn, to choose the penalty and to calibrate. LoRA holds out only the first."""
     lora_rank: int = 8
@@ -41,6 +43,8 @@ class FitConfig:
     dtype: Precision = "auto"
 
     def __post_init__(self) -> None:
+        if isinstance(self.wordings, str):
+            raise TypeError("wordings must be a list of instructions, not a single string")
         for name, choices in {"method": Method, "loss": Loss, "combine": Combine}.items():
             check_choice(name, getattr(self, name), get_args(choices))
         for name, low in {"image_size": 32, "folds": 2, "lora_rank": 1, "lora_epochs": 1, "seed": 0}.items():
@@ -61,11 +65,13 @@ class AuditConfig:
     """Rollouts or problems that are also scored in tampered forms."""
     false_positive_rate: float = 0.05
     """The share of failures that the reported success threshold lets through."""
+    search_episodes: int = 40
+    """Given an env: the episodes in which to search for a failure that scores like a success."""
     sweep: bool = False
     """Also measure accuracy and cost at other granularities, repeats and criteria, with analysis, and when discrete."""
     sample_seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, low in {"limit": 0, "frames": 3, "probes": 1, "sample_seed": 0}.items():
+        for name, low in {"limit": 0, "frames": 3, "probes": 1, "search_episodes": 1, "sample_seed": 0}.items():
             check_int(name, getattr(self, name), low)
         check_number("false_positive_rate", self.false_positive_rate, 0, 1)

@@ -7,6 +7,9 @@ from verifier_rl.configs.checks import check_choice, check_int, check_number
 
 Form = Literal["cost", "paper", "paper-all", "potential"]
 
+REFIT_INTERVAL = 5
+"""The fewest episodes between two refits of a fitted verifier."""
+
 
 @dataclass(frozen=True)
 class ShapingConfig:

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 from tyro.conf import Positional
 
 from verifier_rl.configs.bench import BenchConfig
-from verifier_rl.configs.fit import FIT_FRAMES, AuditConfig, FitConfig
+from verifier_rl.configs.fit import AuditConfig, FitConfig
 from verifier_rl.configs.presets import Run
 from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.configs.verifier import VerifierConfig
@@ -98,20 +98,27 @@ def audit(
     settings: Flat[AuditConfig],
     out: Path = Path("runs/audit"),
     task: str | None = None,
-    camera: str | None = None,
+    camera: tuple[str, ...] = (),
+    env: str | None = None,
+    success: str | None = None,
 ) -> None:
     """Is this verifier any good on these rollouts or labelled solutions?
 
     Args:
         task: The instruction, for rollouts that hold none.
-        camera: Which of a LeRobot data set's cameras to read.
+        camera: Which cameras' views to read. Unset: those that the verifier was fitted on.
+        env: A Gymnasium id, to search that env for a failure that scores like a success.
+        success: For an env with no success flag: a key of its info, or MODULE:FUNCTION.
     """
     from verifier_rl.experiments.audit import audit_verifier
     from verifier_rl.experiments.audit.report import summary
-    from verifier_rl.experiments.audit.sampling import read_data
+    from verifier_rl.experiments.user_code import as_success, make_env
 
-    items = read_data(data, settings.frames, labelled=True, task=task, camera=camera)
-    print(summary(audit_verifier(_open(verifier), items, out, settings)))
+    judge, searched = _open(verifier), None if env is None else make_env(env)
+    result = audit_verifier(
+        judge, data, out, settings, task=task, cameras=camera, env=searched, success=as_success(success)
+    )
+    print(summary(result))
     print(f"Report: {out / 'audit.html'}")
 
 
@@ -122,24 +129,22 @@ def fit(
     settings: Flat[FitConfig],
     teacher: VerifierConfig,
     task: str | None = None,
-    camera: str | None = None,
+    camera: tuple[str, ...] = (),
 ) -> None:
     """Adapt a small model into a verifier. With --teacher.model, that verifier's scores are the labels.
 
     Args:
         task: The instruction, for rollouts that hold none.
-        camera: Which of a LeRobot data set's cameras to read.
+        camera: Which cameras' views to read.
     """
-    from verifier_rl.experiments.audit.sampling import read_data
     from verifier_rl.experiments.reporting.page import text_table
     from verifier_rl.rewards.errors import needs_extra
 
-    frames = ShapingConfig.frames if teacher.model else FIT_FRAMES
-    items: list[Any] = list(read_data(data, frames, labelled=teacher.model is None, task=task, camera=camera))
     with needs_extra("local"):
         from verifier_rl.trainers.fit import fit_verifier
 
-    figures = fit_verifier(items, model, out, settings, teacher=_open(teacher) if teacher.model else None)
+    labeller = _open(teacher) if teacher.model else None
+    figures = fit_verifier(data, model, out, settings, teacher=labeller, task=task, cameras=camera)
     print(text_table(list(figures.items())))
     print(f"Saved to {out}. These figures are from held-out folds; check it on new data with `verifier-rl audit`.")
 
@@ -152,7 +157,7 @@ def rank(file: Positional[str], verifier: Flat[VerifierConfig]) -> None:
     rankings = _open(verifier).rank_many([(p.task, [solution.text for solution in p.solutions]) for p in problems])
     _print_lines(
         (
-            {"problem": problem.task},
+            {"problem": problem.task, **_row_ids(problem.ids)},
             ranking if isinstance(ranking, Exception) else {"best": ranking.best, **vars(ranking)},
         )
         for problem, ranking in zip(problems, rankings, strict=True)
@@ -165,17 +170,20 @@ def progress(
     task: str | None = None,
     frames: int = 10,
     picture: Path | None = None,
+    camera: tuple[str, ...] = (),
 ) -> None:
     """Print the progress curve of a video or .npz rollout, or of each in a folder, as a line of JSON.
 
     Args:
         picture: A PNG to draw the first rollout's frames over its curve in.
+        camera: Which cameras' views to read. Unset: those that the verifier was fitted on.
     """
     from verifier_rl.experiments.reporting.filmstrip import filmstrip
     from verifier_rl.rewards.data.read_rollouts import read_rollouts
 
-    rollouts = list(read_rollouts(video, ShapingConfig(frames=frames).frames, task))
-    curves = _open(verifier).progress_many([(rollout.task, rollout.frames) for rollout in rollouts])
+    count, judge = ShapingConfig(frames=frames).frames, _open(verifier)
+    rollouts = list(read_rollouts(video, count, task, camera or judge.cameras, labelled=False))
+    curves = judge.progress_many([(rollout.task, rollout.frames) for rollout in rollouts])
     if picture and not isinstance(curves[0], Exception):
         filmstrip(rollouts[0].frames, curves[0], rollouts[0].task).savefig(picture)
     _print_lines(
@@ -187,13 +195,33 @@ def progress(
     )
 
 
-def relabel(folder: Positional[Path], verifier: Flat[VerifierConfig], shaping: Flat[ShapingConfig]) -> None:
-    """Print new rewards for recorded rollouts, as a line of JSON each. No simulator is needed."""
+def relabel(
+    folder: Positional[Path],
+    verifier: Flat[VerifierConfig],
+    shaping: Flat[ShapingConfig],
+    task: str | None = None,
+    camera: tuple[str, ...] = (),
+    name: str = "verifier-rl",
+) -> None:
+    """Print new rewards for recorded rollouts, or write each frame's progress into a LeRobot data set's scores.
+
+    Args:
+        task: The instruction, in place of the stored ones.
+        camera: Which cameras' views to read. Unset: those that the verifier was fitted on.
+        name: For a LeRobot data set: the name of the score.
+    """
+    from verifier_rl.rewards.data.lerobot import is_lerobot
     from verifier_rl.rewards.data.read_rollouts import read_rollouts
+    from verifier_rl.rewards.progress.lerobot_scores import write_progress
     from verifier_rl.rewards.progress.relabel import relabel as relabel_rollouts
 
+    judge = _open(verifier)
+    if is_lerobot(folder):
+        print(f"Saved to {write_progress(folder, judge, name, shaping.frames, task, camera)}")
+        return
+
     def results() -> Iterator[_Line]:
-        rollouts, judge = read_rollouts(folder, shaping.frames), _open(verifier)
+        rollouts = read_rollouts(folder, shaping.frames, task, camera or judge.cameras)
         for batch in batched(rollouts, 32, strict=False):
             for rollout, result in zip(batch, relabel_rollouts(batch, judge, shaping), strict=True):
                 about = {"file": rollout.name}
@@ -205,6 +233,45 @@ def relabel(folder: Positional[Path], verifier: Flat[VerifierConfig], shaping: F
     _print_lines(results())
 
 
+def record(
+    env: Positional[str],
+    policy: str,
+    out: Path,
+    count: int = 10,
+    task: str | None = None,
+    success: str | None = None,
+    camera: tuple[str, ...] = (),
+    seed: int = 0,
+) -> None:
+    """Record a policy's episodes as demonstrations.
+
+    Args:
+        env: A Gymnasium id.
+        policy: MODULE:NAME of a function from an observation to an action, or of a model with `predict`.
+        task: The instruction, for an env that has none.
+        success: For an env with no success flag: a key of its info, or MODULE:FUNCTION.
+        camera: Images in the observation to record, in place of render().
+    """
+    from verifier_rl.experiments.user_code import as_success, make_env, named
+    from verifier_rl.wrappers.demonstrations import record_demonstrations
+
+    with make_env(env) as made:
+        rollouts = record_demonstrations(
+            made, named(policy), out, count, task=task, success=as_success(success), cameras=camera, seed=seed
+        )
+    print(f"Saved {count} episodes to {out}, of which {sum(bool(x.success) for x in rollouts)} succeeded.")
+
+
+def evaluate(run: Positional[Path], episodes: int = 50, videos: int = 3) -> None:
+    """Measure a robot run's policy on new starts, and film it with the verifier's progress."""
+    from verifier_rl.experiments.runs.robot import evaluation
+
+    result = evaluation.evaluate(run, episodes, videos)
+    low, high = result["ci95"]
+    print(f"Success after {result['step']} steps: {result['success']:.2f} ({low:.2f} to {high:.2f})")
+    print(*result["videos"], sep="\n")
+
+
 def bench(settings: Flat[BenchConfig], out: Path | None = None) -> None:
     """Time each job beside its baseline, in one run."""
     from verifier_rl.experiments.bench import run_benchmarks
@@ -212,8 +279,13 @@ def bench(settings: Flat[BenchConfig], out: Path | None = None) -> None:
     run_benchmarks(settings, out)
 
 
-FUNCTIONS = (demo, report, audit, fit, rank, progress, relabel, bench)
+FUNCTIONS = (demo, report, evaluate, record, audit, fit, rank, progress, relabel, bench)
 """The commands that take no preset."""
+
+
+def _row_ids(ids: tuple[object, ...]) -> dict[str, object]:
+    """The one `id` of a problem's rows, or a list with each solution's."""
+    return {"id": ids[0] if ids.count(ids[0]) == len(ids) else ids} if ids else {}
 
 
 def _open(config: VerifierConfig) -> Verifier:
@@ -231,7 +303,7 @@ def _print_lines(results: Iterable[_Line]) -> None:
         if isinstance(result, Exception):
             errors.append(result)
             result = {"error": str(result)}
-        print(json.dumps({**about, **result}))
+        print(json.dumps({**about, **result}, default=str))
     if errors:
         raise errors[0]
 

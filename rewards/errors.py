@@ -15,6 +15,10 @@ class FatalVerifierError(VerifierError):
     """Trying again cannot help: a wrong key or model, an API without logprobs, or the spending cap."""
 
 
+class UnknownTaskError(VerifierError):
+    """The verifier does not serve this instruction. An audit counts that as a refusal, and not as an outage."""
+
+
 def unwrap[T](result: T | VerifierError) -> T:
     """The result, or its error raised."""
     if isinstance(result, VerifierError):

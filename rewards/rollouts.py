@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from verifier_rl.rewards.scoring.evidence import Floats, Frame
 from verifier_rl.rewards.storage import replacing
@@ -28,10 +29,13 @@ class Rollout:
     name: str = ""
     goal_step: int | None = None
     """For a success: the steps taken until it reached the goal and stayed there. None means all of them."""
+    cameras: tuple[str, ...] = ()
+    """The cameras' names, if they are known. Each frame holds their views side by side."""
 
-    def save(self, path: Path) -> None:
-        """Write a compressed `.npz` file."""
-        known: dict[str, Any] = {} if self.success is None else {"success": self.success}
+    def save(self, path: Path, **arrays: ArrayLike) -> None:
+        """Write a compressed `.npz` file, with any further arrays."""
+        optional = {"success": self.success, "goal_step": self.goal_step, "cameras": self.cameras or None}
+        known: dict[str, Any] = {name: value for name, value in optional.items() if value is not None} | arrays
         with replacing(path) as partial, partial.open("wb") as file:
             np.savez_compressed(
                 file,

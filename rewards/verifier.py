@@ -103,6 +103,7 @@ class Verifier:
     Attributes:
         config: The settings, as a `VerifierConfig`.
         rubric: The rubric with only the chosen criteria, or None where the evidence decides it.
+        cameras: The cameras that a fitted verifier was fitted on, if its data named them.
 
     Example:
         ```python
@@ -117,6 +118,7 @@ class Verifier:
     # What a verifier has when its pickle holds no value.
     _api_key: str | None = None
     _whole_rubric: Rubric | None = None
+    cameras: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -199,6 +201,8 @@ class Verifier:
         self._api_key = api_key
         self._key = uuid.uuid4().hex
         self.backend = _LOADED[self._key] = backend
+        if manifest := getattr(getattr(backend, "inner", backend), "manifest", None):
+            self.cameras = tuple(manifest.cameras)
 
     @classmethod
     def from_config(cls, config: VerifierConfig, backend: Backend | None = None) -> Self:

@@ -68,6 +68,7 @@ def substitutes(tmp_path_factory):
         r'"DigitalLearningGmbH/MATH-lighteval"': f'"json", data_files="{folder}/math.jsonl"',
         r"train_dataset=math": f'train_dataset=math, args=__import__("trl").GRPOConfig({short})',
         r"100_000, evaluation_episodes=20": "10, evaluation_episodes=1, evaluations=1, frames=2",
+        r"(?s)(HerReplayBuffer\))\.learn\(100_000": r"\1.learn(110",
         r"100_000": "70",
         r"count=10": "count=4",
         r"FlowConfig\(\)": "FlowConfig(demonstrations=2, updates=20)",
@@ -81,6 +82,7 @@ def substitutes(tmp_path_factory):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_runs(name, substitutes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MUJOCO_GL", "egl")
     code = EXAMPLES[name]
     for pattern, replacement in substitutes.items():
         code = re.sub(pattern, replacement, code)

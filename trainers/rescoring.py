@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from verifier_rl.configs.shaping import ShapingConfig
-from verifier_rl.rewards.backends.cache import CachedBackend
+from verifier_rl.configs.shaping import REFIT_INTERVAL, ShapingConfig
 from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.progress.framewise import framewise_backend
 from verifier_rl.rewards.progress.relabel import Relabelled, relabel, with_curve
 from verifier_rl.rewards.progress.shaping import bounded
 from verifier_rl.rewards.protocols import ProgressVerifier, attempt
@@ -21,9 +21,8 @@ from verifier_rl.rewards.verifier import Verifier
 
 if TYPE_CHECKING:
     from verifier_rl.rewards.backends.fitted.backend import FittedBackend
-    from verifier_rl.trainers.fit.refit import CompactRollout, Refit
+    from verifier_rl.rewards.backends.fitted.refit import CompactRollout, Refit
 
-_LEAST_INTERVAL = 5
 _INTERVAL_SHARE = 0.02
 """A refit rescores every stored episode, so this share of them must be new. The cost per episode is then constant."""
 
@@ -68,14 +67,12 @@ class Rescorer[Place]:
         self, rollouts: Sequence[Rollout], verifier: ProgressVerifier, shaping: ShapingConfig
     ) -> list[Relabelled | VerifierError]:
         """Like the function `relabel`, with the current head where the verifier can be refitted."""
-        if (backend := _refittable_backend(verifier)) is None:
+        if (backend := framewise_backend(verifier)) is None:
             return relabel(rollouts, verifier, shaping)
         refit, image_size = self._refit_of(backend), cast(Verifier, verifier).config.image_size
 
         def score(rollout: Rollout) -> Relabelled:
             compact = refit.read(rollout, backend, image_size)
-            if not compact.frames.isfinite().all():
-                raise VerifierError(f"{backend.manifest.base_model} gave features that are not finite")
             return _Source(refit, compact, replace(rollout, frames=np.zeros(0, np.uint8)), shaping).scored()
 
         return [attempt(partial(score, rollout)) for rollout in rollouts]
@@ -95,7 +92,7 @@ class Rescorer[Place]:
 
     def rescore_if_due(self) -> Iterator[tuple[Place, Floats]]:
         """If enough episodes are new, solve the heads again and give every stored episode's bonus."""
-        if self._new < max(_LEAST_INTERVAL, _INTERVAL_SHARE * len(self._stored)):
+        if self._new < max(REFIT_INTERVAL, _INTERVAL_SHARE * len(self._stored)):
             return
         for refit in list(self._by_checksum.values()):
             refit.solve()
@@ -105,30 +102,19 @@ class Rescorer[Place]:
 
     def has_refitted(self, verifier: ProgressVerifier) -> bool:
         """Whether there is a refit of this verifier to save."""
-        backend = _refittable_backend(verifier)
+        backend = framewise_backend(verifier)
         return bool(self.refits and backend and backend.identity["read_out"] in self._by_checksum)
 
     def save(self, verifier: ProgressVerifier, folder: Path) -> None:
         """Write the verifier with its current heads."""
         if not self.has_refitted(verifier):
             raise ValueError(f"{verifier!r} has not been refitted. That takes a fitted verifier, and a few episodes.")
-        self._refit_of(cast("FittedBackend", _refittable_backend(verifier))).save(folder)
+        self._refit_of(cast("FittedBackend", framewise_backend(verifier))).save(folder)
 
     def _refit_of(self, backend: FittedBackend) -> Refit:
-        from verifier_rl.trainers.fit.refit import Refit
+        from verifier_rl.rewards.backends.fitted.refit import Refit
 
         checksum = str(backend.identity["read_out"])
         if checksum not in self._by_checksum:
             self._by_checksum[checksum] = Refit(backend.fitted)
         return self._by_checksum[checksum]
-
-
-def _refittable_backend(verifier: ProgressVerifier) -> FittedBackend | None:
-    """A subclass that has its own `progress` means that to be used, and a discrete judge its likeliest letter."""
-    if not isinstance(verifier, Verifier) or verifier.config.discrete:
-        return None
-    if type(verifier).progress is not Verifier.progress or type(verifier).progress_many is not Verifier.progress_many:
-        return None
-    backend = verifier.backend.inner if isinstance(verifier.backend, CachedBackend) else verifier.backend
-    # Importing its class would need transformers, which a verifier on a server does without.
-    return cast("FittedBackend", backend) if hasattr(backend, "describe") else None

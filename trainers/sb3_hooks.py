@@ -48,7 +48,8 @@ def _refuse_to_ignore_progress(
     if not _relabels(getattr(model, "replay_buffer", None)) and any(KEY in info for info in infos):
         raise RuntimeError(
             "This env is wrapped in ProgressReward, but the trainer would learn from the env's own reward "
-            "alone. Pass replay_buffer_class=RelabelingReplayBuffer to an off-policy trainer such as SAC."
+            "alone. Pass replay_buffer_class=RelabelingReplayBuffer to an off-policy trainer such as SAC. "
+            "For PPO, HER or any other, use StepProgressReward."
         )
     method(model, infos, *args, **kwargs)
 

@@ -5,11 +5,11 @@ from typing import Any, Protocol, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
-import PIL.Image
 
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.progress.shaping import evenly_spaced
 from verifier_rl.rewards.scoring.evidence import Frame
+from verifier_rl.wrappers.views import Views, views_of
 
 _SPARE = 6
 
@@ -26,28 +26,29 @@ class Rewindable(Protocol):
 
 
 class FrameRecorder:
-    """Chooses `count` frames of each episode, shrunk to `image_size` pixels on their longer side.
+    """Chooses `count` frames of each episode, from the env's `render()` or from other `views`.
 
     A `Rewindable` env is rendered only at the end, at exactly the steps wanted. Any other is rendered as it goes. Once
     it has six times the frames wanted, every other one is dropped and half as many are rendered, so memory is bounded
     and a long episode's frames are the nearest to even that were kept.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], count: int, image_size: int = VerifierConfig.image_size) -> None:
-        self._env, self._count, self._image_size = env, count, image_size
-        self._rewindable = env.unwrapped if isinstance(env.unwrapped, Rewindable) else None
+    def __init__(self, env: gym.Env[Any, Any], count: int, views: Views | None = None) -> None:
+        self._env, self._count = env, count
+        self._views = views or views_of(env, None, (), VerifierConfig.image_size)
+        self._rewindable = env.unwrapped if isinstance(env.unwrapped, Rewindable) and not self._views.observed else None
         self._kept: dict[int, Any] = {}
         """A snapshot or a frame for each step."""
         self._stride = 1
 
-    def record(self, step: int, *, last: bool = False) -> None:
+    def record(self, step: int, observation: object = None, *, last: bool = False) -> None:
         """Note the env's state after `step` steps. Step 0 begins a new episode."""
         if step == 0:
             self._kept, self._stride = {}, 1
         if self._rewindable is not None:
             self._kept[step] = self._rewindable.snapshot()
         elif step not in self._kept and (last or step % self._stride == 0):
-            self._kept[step] = self._render()
+            self._kept[step] = self._views.of_env(self._env, observation)
             if len(self._kept) > _SPARE * self._count and not last:
                 self._stride *= 2
                 self._kept = {index: frame for index, frame in self._kept.items() if index % self._stride == 0}
@@ -61,15 +62,5 @@ class FrameRecorder:
         if self._rewindable is not None:
             for step in steps:
                 with self._rewindable.showing(kept[step]):
-                    kept[step] = self._render()
+                    kept[step] = self._views.of_env(self._env, None)
         return steps, np.array([kept[step] for step in steps])
-
-    def _render(self) -> Frame:
-        frame = np.asarray(self._env.render())
-        if frame.dtype != np.uint8 or frame.ndim not in (2, 3):
-            raise ValueError(f"render() must return a uint8 image, not {frame.dtype} of shape {frame.shape}")
-        if frame.shape[0] <= self._image_size and frame.shape[1] <= self._image_size:
-            return frame.copy()  # An env may draw every frame into one buffer.
-        image = PIL.Image.fromarray(frame.squeeze(2) if frame.shape[2:] == (1,) else frame)
-        image.thumbnail((self._image_size, self._image_size))
-        return np.array(image)

@@ -1,24 +1,22 @@
 """The wrapper that records each episode for a verifier to score."""
 
-import math
 import os
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
-import numpy as np
 
-from verifier_rl.configs.checks import check_int
 from verifier_rl.configs.shaping import Form, ShapingConfig
-from verifier_rl.configs.verifier import VerifierConfig
+from verifier_rl.rewards.progress.outcomes import Outcome
 from verifier_rl.rewards.protocols import ProgressVerifier
-from verifier_rl.rewards.rollouts import Rollout
-from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.wrappers.frame_recorder import FrameRecorder
 from verifier_rl.wrappers.live_args import RecordLiveArgs
-from verifier_rl.wrappers.reward_spec import RewardSpec, is_progress_verifier
-from verifier_rl.wrappers.step_info import KEY, Episode, StepInfo, success_flag
+from verifier_rl.wrappers.reward_spec import RewardSpec, expected_frames
+from verifier_rl.wrappers.step_info import KEY, Episode, StepInfo
+from verifier_rl.wrappers.task import NO_INSTRUCTION, Success, read_success, warn_of_unknown_outcome
+from verifier_rl.wrappers.views import views_of
 
 
 class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
@@ -31,6 +29,10 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
         env: Any env made with `render_mode="rgb_array"`.
         verifier: A `Verifier`, or any object with `progress(task, frames)`.
         task: What the robot should do. By default, the env's `instruction`.
+        success: A key of `info`, or a function of the observation and the info, that is true at the goal. By default,
+            `info["is_success"]` or `info["success"]`.
+        cameras: Images in the observation, or cameras of one of our envs, to show side by side in place of `render()`.
+            By default, those that the verifier was fitted on.
         weight: The size of the shaping, the paper's λ.
         form: How progress becomes reward: see `ShapingConfig`.
         gamma: The discount for `episode.relabel()`, by default 0.99. Under an SB3 trainer, the trainer's is used.
@@ -52,6 +54,8 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
         verifier: ProgressVerifier,
         *,
         task: str | None = None,
+        success: Success | None = None,
+        cameras: Sequence[str] | None = None,
         weight: float = ShapingConfig.weight,
         form: Form = ShapingConfig.form,
         gamma: float | None = None,
@@ -63,6 +67,8 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
             self,
             verifier=verifier,
             task=task,
+            success=success,
+            cameras=cameras,
             weight=weight,
             form=form,
             gamma=gamma,
@@ -71,66 +77,53 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
             record=record,
         )
         gym.Wrapper.__init__(self, env)
-        if not is_progress_verifier(verifier):
-            raise TypeError(f"The verifier needs a progress(task, frames) method, such as Verifier's: got {verifier!r}")
-        if env.render_mode != "rgb_array":
-            raise ValueError(f'ProgressReward needs an env made with render_mode="rgb_array", not {env.render_mode!r}')
+        self._views = views_of(env, cameras, *expected_frames(verifier, image_size))
         if task is None and not env.has_wrapper_attr("instruction"):
-            raise ValueError('The env has no `instruction`. Say what it is for: ProgressReward(..., task="...")')
-        if image_size is None:
-            image_size = verifier.config.image_size if isinstance(verifier, Verifier) else VerifierConfig.image_size
-        check_int("image_size", image_size, 1)
+            raise ValueError(NO_INSTRUCTION)
         shaping = ShapingConfig(weight, form, ShapingConfig.gamma if gamma is None else gamma, frames)
         self.reward_spec = RewardSpec(verifier, shaping, gamma_given=gamma is not None)
-        self._task, self._folder = task, record
-        self._recorder = FrameRecorder(env, frames, image_size)
-        self._rewards: list[float] | None = None
+        self._task, self._success, self._folder = task, success, record
+        self._recorder = FrameRecorder(env, frames, self._views)
+        self._outcome: Outcome | None = None
         """Of the running episode. None between episodes."""
-        self._success: bool | None = None
-        self._goal_step: int | None = None
+        self._observation: object = None
         self._interrupted: Episode | None = None
         self._prefix, self._episodes, self._name = uuid.uuid4().hex[:8], 0, ""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Obs, dict[str, Any]]:
         """Begin an episode. One that was running is handed over at the next step, as `interrupted`."""
-        if self._rewards:
-            self._recorder.record(len(self._rewards), last=True)
-            self._interrupted = self._finish(self._rewards, terminated=False)
+        if self._outcome and self._outcome.rewards:
+            self._recorder.record(len(self._outcome.rewards), self._observation, last=True)
+            self._interrupted = self._finish(self._outcome, terminated=False)
         observation, info = self.env.reset(seed=seed, options=options)
-        self._recorder.record(0)
+        self._recorder.record(0, observation)
         previous, self._name = self._name, f"{self._prefix}-{self._episodes + 1:06d}"
-        self._rewards, self._success, self._goal_step = [], None, None
+        self._outcome = Outcome()
         return observation, {**info, KEY: StepInfo(-1, previous)}
 
     def step(self, action: Act) -> tuple[Obs, SupportsFloat, bool, bool, dict[str, Any]]:
         """The env's own step, with a `StepInfo` in its info."""
-        if (rewards := self._rewards) is None:
+        if (outcome := self._outcome) is None:
             raise gym.error.ResetNeeded("Call reset before step, and again after each episode ends")
         observation, reward, terminated, truncated, info = self.env.step(action)
-        step, over = len(rewards), terminated or truncated
-        if not math.isfinite(number := float(reward)):
-            raise ValueError(f"The env's reward at step {step} of its episode is {number}")
-        self._success = success_flag(info)
-        self._goal_step = (self._goal_step or step + 1) if self._success else None
-        rewards.append(number)
-        self._recorder.record(step + 1, last=over)
-        episode = self._finish(rewards, bool(terminated)) if over else None
+        step, over = len(outcome.rewards), terminated or truncated
+        flag = read_success(self._success, observation, info, over)
+        outcome.add(float(reward), flag)
+        self._recorder.record(step + 1, observation, last=over)
+        episode = self._finish(outcome, bool(terminated)) if over else None
+        if episode is not None and episode.rollout.success is None:
+            warn_of_unknown_outcome()
         info = {**info, KEY: StepInfo(step, self._name, episode, self._interrupted)}
-        self._interrupted = None
+        if self._success is not None:
+            info["is_success"] = bool(flag)
+        self._interrupted, self._observation = None, observation
         return observation, reward, terminated, truncated, info
 
-    def _finish(self, rewards: list[float], terminated: bool) -> Episode:
-        self._rewards, self._episodes = None, self._episodes + 1
+    def _finish(self, outcome: Outcome, terminated: bool) -> Episode:
+        self._outcome, self._episodes = None, self._episodes + 1
         steps, frames = self._recorder.frames()
         task = self.get_wrapper_attr("instruction") if self._task is None else self._task
-        success = _sparse_success(rewards) if self._success is None and terminated else self._success
-        rollout = Rollout(task, frames, success, steps, np.array(rewards), terminated, self._name, self._goal_step)
+        rollout = outcome.rollout(task, frames, steps, terminated, self._name, self._views.cameras)
         if self._folder is not None:
             rollout.save(Path(self._folder, f"{self._name}.npz"))
         return Episode(rollout, self.reward_spec)
-
-
-def _sparse_success(rewards: list[float]) -> bool | None:
-    """For an env with no success flag: a reward that is constant until it rises at the very end marks a success."""
-    earlier = set(rewards[:-1]) or {0.0}
-    return True if len(earlier) == 1 and rewards[-1] > earlier.pop() else None

@@ -16,8 +16,11 @@ from typing import Self, TypeIs
 
 import cloudpickle
 
+from verifier_rl.configs.checks import check_int
 from verifier_rl.configs.shaping import ShapingConfig
+from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.protocols import ProgressVerifier
+from verifier_rl.rewards.verifier import Verifier
 
 type Tag = tuple[int, str]
 """The id of the process that owns a verifier, and a name for it there."""
@@ -66,6 +69,16 @@ class RewardSpec:
 def is_progress_verifier(candidate: object) -> TypeIs[ProgressVerifier]:
     """Whether it has a `progress` method."""
     return callable(getattr(candidate, "progress", None))
+
+
+def expected_frames(verifier: object, image_size: int | None) -> tuple[tuple[str, ...], int]:
+    """The cameras that a verifier was fitted on, and the size to shrink frames to. A non-verifier is refused."""
+    if not is_progress_verifier(verifier):
+        raise TypeError(f"The verifier needs a progress(task, frames) method, such as Verifier's: got {verifier!r}")
+    if image_size is None:
+        image_size = verifier.config.image_size if isinstance(verifier, Verifier) else VerifierConfig.image_size
+    check_int("image_size", image_size, 1)
+    return verifier.cameras if isinstance(verifier, Verifier) else (), image_size
 
 
 def own_verifiers_in(factories: list[Callable[[], object]]) -> list[ProgressVerifier]:

@@ -82,11 +82,15 @@ class StepInfo:
 def success_flag(info: Mapping[str, Any]) -> bool | None:
     """`info["is_success"]` or `info["success"]`, or None with neither. Anything but true, false, 1 or 0 is an error."""
     key = "is_success" if "is_success" in info else "success"
-    flag = info.get(key)
+    return as_flag(info.get(key), f'info["{key}"]')
+
+
+def as_flag(flag: Any, name: str) -> bool | None:
+    """True, false, 1 or 0, of any numeric type, as a bool. None stays None."""
     if flag is None or isinstance(flag, bool):
         return flag
     holds_one_number = hasattr(flag, "item") and math.prod(getattr(flag, "shape", ())) == 1
     value = flag.item() if holds_one_number else flag
     if not isinstance(value, int | float) or value not in (0, 1):
-        raise ValueError(f'info["{key}"] must be True, False, 1 or 0, not {flag!r}')
+        raise ValueError(f"{name} must be True, False, 1 or 0, not {flag!r}")
     return bool(value)

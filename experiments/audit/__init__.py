@@ -1,22 +1,27 @@
 """Is this verifier any good on this task?"""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
-from typing import cast
+from typing import Any, cast
 
-from verifier_rl.configs.fit import AuditConfig
+import gymnasium as gym
+
+from verifier_rl.configs.fit import FIT_FRAMES, AuditConfig
 from verifier_rl.experiments.audit import rollouts, solutions
 from verifier_rl.experiments.audit.report import FORMAT_VERSION, AuditReport, CheckResult, audit_page, verdict
-from verifier_rl.experiments.audit.sampling import draw_sample, read_data
+from verifier_rl.experiments.audit.sampling import draw_sample
+from verifier_rl.experiments.audit.search import search_for_exploits
 from verifier_rl.experiments.audit.sweep import measuring_cost, sweep_settings
+from verifier_rl.rewards.data.read import read_data
 from verifier_rl.rewards.data.solutions import Problem
 from verifier_rl.rewards.protocols import ProgressVerifier, RankingVerifier
 from verifier_rl.rewards.rollouts import Rollout
 from verifier_rl.rewards.storage import write_json
 from verifier_rl.rewards.verifier import Verifier
+from verifier_rl.wrappers.task import Success, WithTask
 
 
 def audit_verifier(
@@ -24,6 +29,11 @@ def audit_verifier(
     data: str | os.PathLike[str] | Iterable[Rollout] | Iterable[Problem],
     out: str | os.PathLike[str] | None = None,
     config: AuditConfig = AuditConfig(),
+    *,
+    task: str | None = None,
+    cameras: Sequence[str] = (),
+    env: gym.Env[Any, Any] | None = None,
+    success: Success | None = None,
 ) -> AuditReport:
     """Check a verifier on labelled data, and on tampered copies of it, before anything is trained on its scores.
 
@@ -33,6 +43,10 @@ def audit_verifier(
         data: Rollouts, or problems with labelled solutions, or a file, folder or Hub id that holds either.
         out: A folder to write `audit.json` and `audit.html` in.
         config: How much is audited. Its `sweep` needs a `Verifier`.
+        task: For files: the instruction, in place of any that they hold.
+        cameras: For files: which cameras' views to read. By default, those that the verifier was fitted on.
+        env: The env that the rollouts are of, to search for a failure that scores like a success.
+        success: For an env with no success flag: a key of `info`, or a function of the observation and the info.
 
     Returns:
         The verdict, which is pass, fail or inconclusive, with the checks and the figures behind it.
@@ -46,15 +60,21 @@ def audit_verifier(
         ```
     """
     if isinstance(data, str | os.PathLike):
-        data = read_data(data, config.frames, labelled=True)
+        cameras = cameras or (verifier.cameras if isinstance(verifier, Verifier) else ())
+        data = read_data(data, max(config.frames, FIT_FRAMES), labelled=True, task=task, cameras=cameras)
     backend = getattr(verifier, "backend", None)
     uncached_backend = getattr(backend, "inner", backend)
     manifest = getattr(uncached_backend, "manifest", None)
     sample = draw_sample(data, set(manifest.fitted_on if manifest else ()), config)
     on_text = not isinstance(sample.items[0], Rollout)
+    if on_text and env is not None:
+        raise ValueError("An env can be searched only in an audit of rollouts")
     subject: ModuleType = solutions if on_text else rollouts
     with measuring_cost(verifier) as cost:
         findings = subject.audit(verifier, sample.items, config)
+        if env is not None:
+            described = WithTask(env, None, success)
+            search_for_exploits(cast(ProgressVerifier, verifier), described, sample.items[0].task, config, findings)
     report: AuditReport = {
         "format_version": FORMAT_VERSION,
         "verdict": verdict(findings.checks),

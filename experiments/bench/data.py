@@ -1,34 +1,34 @@
 """The commands that read users' data: videos, fitting and auditing."""
 
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
+import av
 import gymnasium as gym
-import imageio_ffmpeg
 import numpy as np
 
 from verifier_rl.configs.bench import BenchConfig
 from verifier_rl.configs.fit import FIT_FRAMES, AuditConfig, FitConfig
 from verifier_rl.experiments.audit import audit_verifier
 from verifier_rl.experiments.bench.timing import Measurements, noise_frames, seconds
-from verifier_rl.rewards.data.video import read_video
+from verifier_rl.rewards.data.video import read_video, write_video
 from verifier_rl.rewards.verifier import Verifier
 
 
 def video(config: BenchConfig) -> Measurements:
     """Evenly spaced frames of ten seconds of 1080p H.264. The baseline decodes every frame to RGB, once."""
     picture = noise_frames(1, 120)[0].repeat(16, 0).repeat(16, 1)[:1080]
+
+    def decode_all(path: Path) -> None:
+        with av.open(path) as container:
+            container.streams.video[0].thread_type = "AUTO"
+            for frame in container.decode(video=0):
+                frame.to_ndarray(format="rgb24")
+
     with tempfile.TemporaryDirectory() as folder:
-        path, quick = Path(folder, "video.mp4"), ["-preset", "veryfast"]
-        with closing(
-            imageio_ffmpeg.write_frames(path, (1920, 1080), fps=30, macro_block_size=1, output_params=quick)
-        ) as file:
-            file.send(None)
-            for frame in range(300):
-                file.send(np.roll(picture, 3 * frame, axis=1))
-        ours = seconds(read_video, path, config.frames)
-        baseline = seconds(lambda: sum(1 for _ in imageio_ffmpeg.read_frames(path)))
+        path = Path(folder, "video.mp4")
+        write_video(path, (np.roll(picture, 3 * frame, axis=1) for frame in range(300)), 30)
+        ours, baseline = seconds(read_video, path, config.frames), seconds(decode_all, path)
     return {"ratio": baseline / ours, "seconds": ours, "baseline_seconds": baseline}
 
 

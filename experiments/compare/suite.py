@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from scipy.stats import gmean
 
 from verifier_rl.experiments.compare.efficiency import efficiency_at_least
@@ -103,7 +104,7 @@ def _grid(tasks: dict[str, Comparison], arms: list[str]) -> Figure:
     columns = min(_COLUMNS, len(tasks))
     rows = -(-len(tasks) // columns)
     figure = Figure(figsize=(max(7.5, 3 * columns), 2.4 * rows + 0.6), layout="constrained")
-    lines = {}
+    lines: dict[object, Line2D] = {}
     for index, (name, task) in enumerate(tasks.items(), 1):
         axes = figure.add_subplot(rows, columns, index, title=name)
         draw_curves(axes, task.curves, arms)
@@ -111,5 +112,5 @@ def _grid(tasks: dict[str, Comparison], arms: list[str]) -> Figure:
         lines |= {line.get_label(): line for line in axes.lines}
     figure.supxlabel("env steps" if all(task.on_robots for task in tasks.values()) else "training steps")
     figure.supylabel("success in evaluation")
-    figure.legend(handles=list(lines.values()), loc="outside upper center", ncols=len(arms) or 1)
+    figure.legend(handles=list(lines.values()), loc="outside upper right", ncols=len(arms) or 1)
     return figure

@@ -82,7 +82,7 @@ def read_comparison(out: Path) -> Comparison:
     targets = plan["config"].get("targets") or []
     if not targets and BASELINE in curves:
         targets = passed_through(curves[BASELINE])
-    return Comparison(arms, curves, targets, on_robots="env" in plan["config"])
+    return Comparison(arms, curves, targets, on_robots="evaluation_episodes" in plan["config"])
 
 
 def summarise(comparison: Comparison) -> Summary:

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
+import PIL.Image
+import PIL.ImageDraw
 from matplotlib.figure import Figure
 
 from verifier_rl.rewards.progress.shaping import evenly_spaced
-from verifier_rl.rewards.scoring.evidence import Frame
+from verifier_rl.rewards.scoring.evidence import Frame, as_shown
+
+_VIDEO_WIDTH, _CHART_HEIGHT, _MARGIN = 384, 112, 12
 
 
 def filmstrip(frames: Frame, curve: Sequence[float], title: str) -> Figure:
@@ -26,3 +30,23 @@ def filmstrip(frames: Frame, curve: Sequence[float], title: str) -> Figure:
     )
     bottom.grid(alpha=0.3)
     return figure
+
+
+def over_progress(frames: Frame, curve: Sequence[float]) -> list[Frame]:
+    """A video's frames, each above the whole curve, which is drawn in bold as far as that frame."""
+    height = 2 * round(_VIDEO_WIDTH * frames.shape[1] / frames.shape[2] / 2)
+    top, bottom = height + _MARGIN, height + _CHART_HEIGHT - _MARGIN
+    across = np.linspace(_MARGIN, _VIDEO_WIDTH - _MARGIN, len(curve))
+    points = list(zip(across.tolist(), np.interp(curve, [0, 1], [bottom, top]).tolist(), strict=True))
+    video = []
+    for index, frame in enumerate(frames):
+        picture = PIL.Image.new("RGB", (_VIDEO_WIDTH, height + _CHART_HEIGHT), "white")
+        picture.paste(as_shown(PIL.Image.fromarray(frame)).resize((_VIDEO_WIDTH, height)))
+        pen = PIL.ImageDraw.Draw(picture)
+        pen.rectangle((_MARGIN, top, _VIDEO_WIDTH - _MARGIN, bottom), outline="lightgrey")
+        pen.line(points, "lightsteelblue", 2)
+        pen.line(points[: index + 1], "navy", 3)
+        pen.circle(points[index], 4, "navy")
+        pen.text((_MARGIN + 4, top + 2), f"progress {curve[index]:.2f}", "black")
+        video.append(np.asarray(picture))
+    return video

@@ -3,7 +3,7 @@
 import json
 import platform
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -35,12 +35,12 @@ class Stretch(TypedDict):
 class RunRecord:
     """A run's `run.json`. A folder that holds a run with the same settings is resumed, and any other is refused."""
 
-    def __init__(self, folder: Path, config: Run) -> None:
+    def __init__(self, folder: Path, config: Run, unused: Collection[str] = ()) -> None:
         self.path = folder / RECORD
         settings = plain(config)
         self.data: Record = {
             "format_version": FORMAT_VERSION,
-            "config": settings,
+            "config": plain(config, unused),
             "versions": _versions(),
             "verifier": None,
             "complete": False,
@@ -113,10 +113,10 @@ def as_begun[R: Run](config: R, stored: Mapping[str, object] | None) -> R:
     return config
 
 
-def plain(config: Run) -> dict[str, Any]:
-    """The settings as they read back from JSON."""
+def plain(config: Run, unused: Collection[str] = ()) -> dict[str, Any]:
+    """The settings as they read back from JSON, but for those that the user's own parts leave `unused`."""
     settings: dict[str, Any] = json.loads(json.dumps(asdict(config)))
-    return settings
+    return {name: value for name, value in settings.items() if name not in unused}
 
 
 def refuse_other_settings(folder: Path, stored: Mapping[str, object], wanted: Mapping[str, object]) -> None:

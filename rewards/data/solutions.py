@@ -28,6 +28,8 @@ class Problem:
 
     task: str
     solutions: tuple[Solution, ...]
+    ids: tuple[object, ...] = ()
+    """For each solution, the `id` of its row, if its file has that column."""
 
 
 def split_steps(text: str) -> list[str]:

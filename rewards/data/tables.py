@@ -5,7 +5,10 @@ import csv
 import io
 import json
 import math
+import re
+import tokenize
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,10 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TASK_COLUMNS = ("problem", "question", "prompt", "task")
 MAX_BYTES = 4 * 2**30
 _TITLE_LINES = 20
+_SWALLOWED_COMMAND = re.compile(
+    r"(?<!\\)(?:\\\\)*(\\(?:[abfv][a-z]+|(?:times|text\w*|theta|tan|tfrac|triangle|right\w*|rho|rangle|neq|nabla)\b))"
+)
+"""LaTeX whose first letter a string literal takes for a control character."""
 _BOOLEANS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "y"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "n"), False),
@@ -45,14 +52,12 @@ class Record(dict[str, Any]):
         return name
 
     def entries(self, name: str) -> list[Any]:
-        """A list, which a CSV cell spells as JSON or as Python does."""
+        """A list, which a CSV cell spells as JSON, or as Python or NumPy print it."""
         value = self[name]
-        for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
-            try:
-                value = parse(self[name].strip())
-                break
-            except ValueError, SyntaxError:
-                continue
+        if isinstance(value, str):
+            if command := _SWALLOWED_COMMAND.search(value):
+                raise self.error(f"in the list {name}, {command[1]} would be read as an escape. Double the backslash.")
+            value = _parse_list(value.strip())
         if not isinstance(value, list):
             raise self.error(f"{name} must be a list, not {value!r:.60}")
         return value
@@ -130,8 +135,42 @@ def _json_rows(path: Path, text: str) -> Iterator[Record]:
             row, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from error
-        yield Record(row, f"{path}, line {line}")
+        if rows := _pandas_rows(row):
+            yield from (Record(each, f"{path}, row {number}") for number, each in enumerate(rows, 1))
+        else:
+            yield Record(row, f"{path}, line {line}")
         line += text.count("\n", start, position)
+
+
+def _pandas_rows(table: object) -> list[dict[str, Any]]:
+    """The rows of an object that is a whole table, in any of the orientations of `to_json`. A row has none."""
+    if not isinstance(table, dict):
+        return []
+    if table.keys() - {"index"} == {"columns", "data"}:
+        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    if table.keys() == {"schema", "data"}:
+        return list(table["data"])
+    if not all(isinstance(value, dict) for value in table.values()):
+        return []
+    if set(map(_column_name, table)).isdisjoint(TASK_COLUMNS):
+        return list(table.values())
+    labels = dict.fromkeys(label for column in table.values() for label in column)
+    return [{name: column.get(label) for name, column in table.items()} for label in labels]
+
+
+def _parse_list(cell: str) -> object:
+    """The cell's list, or the cell if it is none. NumPy prints no commas, and Python would join its strings."""
+    with suppress(ValueError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, tokenize.TokenError):
+        tokens = [
+            token.string for token in tokenize.generate_tokens(io.StringIO(cell).readline) if token.string.strip()
+        ]
+        if "..." not in tokens:  # NumPy has left entries out.
+            return ast.literal_eval(
+                cell if {",", "{", "-"} & set(tokens) else f"{tokens[0]}{','.join(tokens[1:-1])}{tokens[-1]}"
+            )
+    return cell
 
 
 def _csv_rows(path: Path, text: str) -> Iterator[Record]:

@@ -39,9 +39,10 @@ def shaping_bonus(progress: Floats, config: ShapingConfig, terminated: bool, suc
         bonus = config.gamma * after - progress[:-1]
     elif config.form == "cost":
         # No step is paid, so lingering never gains. The env's word that the task is done outranks the verifier's,
-        # and any other ending costs what staying in its state would, so that giving up never gains either.
+        # and a failed ending costs what staying in its state would, so that giving up never gains either. An ending
+        # of unknown outcome may be the goal, so it is a step like any other.
         bonus = after - 1
-        if terminated:
+        if terminated and success is not None:
             bonus[-1] = 0 if success else bonus[-1] / (1 - config.gamma)
     else:
         bonus = after

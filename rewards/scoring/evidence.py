@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 from numpy.typing import NDArray
 
 type Frame = NDArray[np.uint8]
@@ -19,6 +21,11 @@ class Image:
     data: bytes = field(repr=False)
     width: int
     height: int
+
+    @classmethod
+    def of(cls, image: PIL.Image.Image) -> Self:
+        """The pixels of an RGB image."""
+        return cls(image.tobytes(), *image.size)
 
     def pil(self) -> PIL.Image.Image:
         """The same pixels as a PIL image."""
@@ -46,6 +53,22 @@ def as_contents(values: object, name: str, image_size: int) -> list[Content]:
     if not contents:
         raise ValueError(f"{name} is empty")
     return contents
+
+
+def as_shown(image: PIL.Image.Image) -> PIL.Image.Image:
+    """An RGB copy as a viewer shows it: upright, in 8 bits, and with white behind what is transparent."""
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        image = PIL.Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def side_by_side(views: Sequence[Frame]) -> Frame:
+    """Several cameras' RGB views of one moment as one frame, each at the size of the first."""
+    size = views[0].shape[1::-1]
+    return np.hstack([np.asarray(PIL.Image.fromarray(view).resize(size)) for view in views])
 
 
 def has_image(content: Content) -> bool:
@@ -78,6 +101,6 @@ def _as_part(value: object, name: str, image_size: int) -> Part:
         if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
             raise ValueError(f"{name} must be uint8 of shape [height, width, 3], not {pixels.dtype} {pixels.shape}")
         value = PIL.Image.fromarray(pixels)
-    image = value.convert("RGB")
+    image = as_shown(value)
     image.thumbnail((image_size, image_size))
-    return Image(image.tobytes(), *image.size)
+    return Image.of(image)

@@ -219,3 +219,9 @@ def test_a_slow_verifier_does_not_shrink_the_warm_up_that_the_state_is_scaled_by
     config = SacConfig(updates=1, warmup=60, batch_size=4)
     model = DsrlSAC.build(env, config, 0.9, seed=0, buffer_size=99, replay_buffer_class=RelabelingReplayBuffer)
     assert model.learn(61).actor.features_extractor.centre.item() == pytest.approx(9.5, abs=0.7)
+
+
+def test_a_model_that_was_trained_with_another_bound_loads_on_the_default_wrapper(tmp_path):
+    DsrlSAC("MlpPolicy", DSRL(Corridor(), Echo(), bound=0.8), buffer_size=10).save(tmp_path / "model.zip")
+    model = DsrlSAC.load(tmp_path / "model.zip", DSRL(Corridor(), Echo()))
+    assert model.learn(3).env.action_space.high.max() == pytest.approx(0.8)

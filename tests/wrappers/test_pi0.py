@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -11,7 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from verifier_rl import DSRL
+from verifier_rl import DSRL, Verifier, fit_verifier
+from verifier_rl.configs.fit import FitConfig
 from verifier_rl.experiments import compare
 from verifier_rl.experiments.cli import main
 from verifier_rl.rewards.data.read_rollouts import read_rollouts
@@ -157,3 +159,13 @@ def test_a_data_set_that_lerobot_wrote_is_read(tmp_path, kind):
     rollouts = list(read_rollouts(tmp_path / "set", 3))
     assert [(x.task, x.success) for x in rollouts] == [("task 0", False), ("task 100", True)]
     np.testing.assert_allclose([x.frames.mean((1, 2, 3)) for x in rollouts], [[0, 20, 40], [100, 140, 180]], atol=4)
+    assert rollouts[1].goal_step == 8
+
+    from lerobot.rewards import RABCWeights
+
+    fit_verifier([replace(rollouts[1], task="lift")] * 2, "pixels", tmp_path / "fitted", FitConfig(image_size=32))
+    main(f"relabel {tmp_path}/set --model {tmp_path}/fitted --task lift".split())
+    weights = RABCWeights(LeRobotDataset("test/test", tmp_path / "set"), "verifier-rl", "progress", chunk_size=2)
+    progress = [weights.progress_lookup[index] for index in range(5, 14)]
+    assert progress == sorted(set(progress))
+    assert progress[::4] == pytest.approx(Verifier(tmp_path / "fitted").progress("lift", rollouts[1].frames), abs=1e-4)

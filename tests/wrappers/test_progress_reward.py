@@ -43,12 +43,31 @@ def test_ten_frames_are_spread_over_the_steps_beside_the_envs_reward():
         ({"ending": "success", "flag": None}, 0),
         ({"ending": "success", "flag": None, "step_reward": -1.0}, 0),
         ({"ending": "failure", "flag": None, "step_reward": 1.0}, -9.5),
+        ({"ending": "failure", "flag": None, "step_reward": -1.0}, 0),  # As MountainCar ends at its goal.
     ],
 )
 def test_the_last_step_is_charged_by_how_the_episode_ended(settings, last):
     assert finish(ProgressReward(Corridor(**settings), Brightness(), gamma=0.9)).relabel().bonus[-1] == pytest.approx(
         last
     )
+
+
+def test_an_ending_of_unknown_outcome_costs_no_more_than_any_step_and_is_warned_of():
+    with pytest.warns(UserWarning, match="Pass success="):
+        episode = finish(ProgressReward(Corridor(ending="failure", flag=None), Brightness()))
+    assert (episode.rollout.success, episode.relabel().bonus[-1]) == (None, pytest.approx(-0.95))
+
+
+@pytest.mark.parametrize(("success", "goal_step"), [("won", 5), (lambda state, info: state[0] >= 3, 3)])
+def test_success_can_be_an_info_key_or_a_function(success, goal_step):
+    rollout = finish(ProgressReward(Corridor(flag="won"), Brightness(), success=success)).rollout
+    assert (rollout.success, rollout.goal_step) == (True, goal_step)
+
+
+@pytest.mark.parametrize(("success", "message"), [("wno", "which has won"), (lambda *_: 0.5, "function returns must")])
+def test_a_wrong_success_is_named(success, message):
+    with pytest.raises(ValueError, match=message):
+        finish(ProgressReward(Corridor(flag="won"), Brightness(), success=success))
 
 
 def test_a_long_episode_renders_few_frames_that_are_nearly_even():

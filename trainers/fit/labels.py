@@ -2,21 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from verifier_rl.rewards.backends.fitted.features import Subject
-from verifier_rl.rewards.backends.fitted.folder import Manifest, instruction_key
+from verifier_rl.configs.verifier import VerifierConfig
+from verifier_rl.rewards.backends.fitted.features import Subject, resized
+from verifier_rl.rewards.backends.fitted.folder import Manifest
 from verifier_rl.rewards.data.fingerprints import fingerprint
 from verifier_rl.rewards.data.solutions import Problem
 from verifier_rl.rewards.errors import unwrap
+from verifier_rl.rewards.progress.outcomes import time_labels
 from verifier_rl.rewards.progress.relabel import progress_curves
 from verifier_rl.rewards.protocols import ProgressVerifier, ask_each, checked
 from verifier_rl.rewards.rollouts import Rollout
-from verifier_rl.rewards.scoring.evidence import Floats, as_contents
+from verifier_rl.rewards.scoring.evidence import Image, as_contents
 
 _FAILURE_CEILING = 0.7
 _FAILED_END_CEILING = 0.3
+_MOST_KEPT_FRAMES = 4096
 
 
 @dataclass
@@ -32,34 +38,32 @@ class Example:
     """Its row of the head."""
 
 
-def time_labels(rollout: Rollout) -> Floats:
-    """A success's frames run from 0 at its start to 1 where it reached its goal, and stay there."""
-    if rollout.goal_step:
-        return np.interp(rollout.steps, [0, rollout.goal_step], [0, 1])
-    return np.linspace(0, 1, len(rollout.frames))
-
-
-def rollout_examples(
-    rollouts: Sequence[Rollout], manifest: Manifest, teacher: ProgressVerifier | None, size: int
-) -> list[Example]:
+def rollout_example(rollout: Rollout, image_size: int, teacher: ProgressVerifier | None) -> Example:
     """A success, or a rollout of unknown outcome, runs from 0 to 1 in time. A failure stays below 1, and ends low.
 
     Frames are scored without their past, so a rewind needs no label of its own: it gets the earlier frames' scores.
+    The example holds them at the size that the model reads.
     """
-    curves = progress_curves(rollouts, teacher) if teacher is not None else None
-    examples = []
-    for index, rollout in enumerate(rollouts):
-        count, failed = len(rollout.frames), rollout.success is not None and not rollout.success
-        if curves is not None:
-            targets = unwrap(curves[index]).tolist()
-        elif failed:
-            targets = np.linspace(1, _FAILED_END_CEILING, count).clip(max=_FAILURE_CEILING).tolist()
-        else:
-            targets = time_labels(rollout).tolist()
-        subjects = [frame[0] for frame in as_contents(rollout.frames, rollout.name or "frames", size)]
-        row = manifest.instructions.index(instruction_key(rollout.task))
-        examples.append(Example(fingerprint(rollout), subjects, targets, failed and curves is None, row))
-    return examples
+    failed = rollout.success is not None and not rollout.success
+    frames = as_contents(rollout.frames, rollout.name or "frames", VerifierConfig.image_size)
+    if teacher is not None:
+        targets = unwrap(progress_curves([rollout], teacher)[0])
+    elif failed:
+        targets = np.linspace(1, _FAILED_END_CEILING, len(frames)).clip(max=_FAILURE_CEILING)
+    else:
+        targets = time_labels(rollout)
+    views = max(1, len(rollout.cameras))
+    subjects = [Image.of(resized(cast(Image, frame[0]), image_size, views)) for frame in frames]
+    return Example(fingerprint(rollout), subjects, targets.tolist(), failed and teacher is None)
+
+
+def kept_examples(row: int, frames: Tensor, examples: Sequence[Example]) -> dict[str, Tensor]:
+    """What a folder keeps of one row's demonstrations, given their compact frames."""
+    failed = torch.tensor([example.ceiling for example in examples for _ in example.targets])
+    labels = torch.tensor([target for example in examples for target in example.targets]) * ~failed
+    kept = torch.randperm(len(frames), generator=torch.Generator().manual_seed(0))[:_MOST_KEPT_FRAMES]
+    columns = {"frames": frames, "labels": labels, "failed": failed}
+    return {f"examples.{row}.{name}": column[kept] for name, column in columns.items()}
 
 
 def problem_examples(problems: Sequence[Problem], manifest: Manifest, teacher: object) -> list[Example]:

@@ -11,7 +11,6 @@ from verifier_rl.configs.checks import check_action, check_choice
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.rewards.scoring.evidence import Frame
 from verifier_rl.wrappers.envs.base import Array, CameraEnv, Observation, Snapshot, choose_renderer
-from verifier_rl.wrappers.envs.mujoco_bridge import bridge_gymnasium_robotics
 
 if TYPE_CHECKING:
     from mujoco import MjvCamera
@@ -42,7 +41,6 @@ class FetchEnv(CameraEnv):
         with needs_extra("fetch"), contextlib.redirect_stderr(io.StringIO()):  # It prints news of other envs.
             from gymnasium_robotics.envs.fetch.pick_and_place import MujocoFetchPickAndPlaceEnv
 
-        bridge_gymnasium_robotics()
         self.inner: Any = MujocoFetchPickAndPlaceEnv()
         super().__init__(self.inner.model, self.inner.data, render_mode, image_size)
         self.main_camera = camera

@@ -17,9 +17,9 @@ def bridge_robosuite() -> None:
     bindings.MjData.qM = property(lambda wrapper: wrapper._data)
 
 
-def bridge_gymnasium_robotics() -> None:
-    """Call this before a Gymnasium-Robotics env is built."""
-    _show_older_mujoco("gymnasium_robotics.utils.mujoco_utils")
+def bridge_gymnasium_robotics(mujoco_utils: ModuleType) -> None:
+    """The package calls this once Gymnasium-Robotics has imported that module."""
+    _show_older_mujoco(mujoco_utils.__name__)
 
 
 def _show_older_mujoco(module_name: str) -> Any:

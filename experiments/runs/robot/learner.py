@@ -1,12 +1,16 @@
-"""The SAC learner of a robot run, and its checkpoint."""
+"""The learner of a robot run, and its checkpoint."""
 
 import io
 import pickle
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-from stable_baselines3 import SAC
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3 import SAC, HerReplayBuffer
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.runs.robot.setup import RobotSetup
@@ -14,6 +18,7 @@ from verifier_rl.rewards.storage import check_version, replacing
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.dsrl_sac import DsrlSAC
 from verifier_rl.trainers.sac import EnsembleSAC
+from verifier_rl.trainers.vec_progress import VecProgressReward
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.pkl"
@@ -29,45 +34,64 @@ class Evaluation(TypedDict):
     """The verifier's health in training at that step."""
 
 
-def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) -> tuple[SAC, list[Evaluation]]:
+def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) -> tuple[BaseAlgorithm, list[Evaluation]]:
     """The trainer and its evaluations so far, from the checkpoint if there is one."""
-    ours = DsrlSAC if setup.policy else EnsembleSAC
-    stock = setup.own_env and not setup.policy
+    model, curve = _new_learner(config, setup, env), []
+    shaped = unwrap_vec_wrapper(env, VecProgressReward)
     if (out / CHECKPOINT).exists():
         with (out / CHECKPOINT).open("rb") as file:
             saved = pickle.load(file)
         check_version(out / CHECKPOINT, saved["format_version"], FORMAT_VERSION)
-        model = (SAC if stock else ours).load(io.BytesIO(saved["model"]), env)
-        model.replay_buffer, saved["buffer"].device = saved["buffer"], model.device
+        # Release 0.1.0 trained a user's env by stock SAC, and named no learner.
+        stock = "learner" not in saved and setup.own_env and not setup.policy
+        model, curve = (SAC if stock else type(model)).load(io.BytesIO(saved["model"]), env), saved["curve"]
+        if isinstance(model, OffPolicyAlgorithm):
+            model.replay_buffer, saved["buffer"].device = saved["buffer"], model.device
+        if isinstance(saved["buffer"], HerReplayBuffer):
+            saved["buffer"].set_env(env)
+            saved["buffer"].truncate_last_trajectory()
+        if isinstance(shaped, VecProgressReward):
+            shaped.shaper.live.refit = saved["refit"]
         # The same seed would replay the first episodes.
         model.set_random_seed(config.seed + 1000 * model.num_timesteps)
-        return model, saved["curve"]
+    if isinstance(shaped, VecProgressReward):
+        live = shaped.shaper.live
+        live.shaping = replace(live.shaping, gamma=vars(model)["gamma"], frames=config.frames)
+    return model, curve
+
+
+def _new_learner(config: RobotRun, setup: RobotSetup, env: VecEnv) -> BaseAlgorithm:
+    # Env n is seeded with seed + n, so runs' seeds are kept apart.
+    seed = 1000 * config.seed
+    if setup.learner is not None:
+        model = setup.learner(env, seed)
+        # It learns only from whole rollouts, and would otherwise be credited with steps that it had not yet taken.
+        rollout = model.n_steps * config.envs * setup.chunk if isinstance(model, OnPolicyAlgorithm) else None
+        if rollout and config.steps % (rollout * config.evaluations):
+            raise ValueError(f"Make steps / evaluations a multiple of {rollout}, the steps in the learner's rollout")
+        return model
     demonstration_steps = config.demos * config.fit_rollouts * (config.episode_steps or _LONGEST_EPISODE)
     size = (config.steps + demonstration_steps) // setup.chunk + config.envs
-    # Env n is seeded with seed + n, so runs' seeds are kept apart.
-    settings: dict[str, Any] = {"seed": 1000 * config.seed, "buffer_size": size}
+    settings: dict[str, Any] = {"seed": seed, "buffer_size": size}
     if setup.verifier is not None:
         settings |= {
             "replay_buffer_class": RelabelingReplayBuffer,
             "replay_buffer_kwargs": {"repeatable": config.repeatable, "refit": config.refit},
         }
-    sac, keyed = config.sac, hasattr(env.observation_space, "spaces")
-    gamma = sac.discount**setup.chunk
-    if not stock:
-        return ours.build(env, sac, gamma, **settings), []
-    settings |= {"learning_starts": sac.warmup, "gradient_steps": sac.updates * config.envs, "n_steps": sac.n_steps}
-    return SAC(
-        "MultiInputPolicy" if keyed else "MlpPolicy", env, batch_size=sac.batch_size, gamma=gamma, **settings
-    ), []
+    kind = DsrlSAC if setup.policy else EnsembleSAC
+    return kind.build(env, config.sac, config.sac.discount**setup.chunk, **settings)
 
 
-def save_checkpoint(model: SAC, curve: list[Evaluation], out: Path) -> None:
+def save_checkpoint(model: BaseAlgorithm, curve: list[Evaluation], out: Path) -> None:
     """One file, so that the model, the buffer with its pending episodes, and the curve always belong together."""
     model.save(weights := io.BytesIO())
+    shaped = model.env and unwrap_vec_wrapper(model.env, VecProgressReward)
     saved = {
         "format_version": FORMAT_VERSION,
         "model": weights.getvalue(),
-        "buffer": model.replay_buffer,
+        "learner": type(model).__name__,
+        "buffer": getattr(model, "replay_buffer", None),
+        "refit": shaped.shaper.live.refit if isinstance(shaped, VecProgressReward) else None,
         "curve": curve,
     }
     with replacing(out / CHECKPOINT) as partial_path, partial_path.open("wb") as file:

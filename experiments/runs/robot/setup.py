@@ -10,24 +10,30 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from verifier_rl.configs.fit import FIT_FRAMES, FitConfig
 from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.runs.controls import Clock, HandWrittenReward, Oracle, StateFrames
+from verifier_rl.rewards.progress.framewise import framewise_backend
 from verifier_rl.rewards.protocols import ProgressVerifier
 from verifier_rl.rewards.storage import cached, replacing, write_json
 from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.vec_dsrl import VecDSRL
+from verifier_rl.trainers.vec_progress import VecProgressReward
 from verifier_rl.wrappers.chunks import HeldActions
 from verifier_rl.wrappers.dsrl import FlowPolicy, chunked
 from verifier_rl.wrappers.envs.metaworld import WithOffsets
 from verifier_rl.wrappers.flow import SmallFlowPolicy, clone_script
 from verifier_rl.wrappers.progress import ProgressReward
 from verifier_rl.wrappers.scripted import scripted_rollouts
+from verifier_rl.wrappers.task import Success, WithTask
 
 type Env = gym.Env[Any, Any]
 type MakeEnv = Callable[[], Env]
+type MakeLearner = Callable[[VecEnv, int], BaseAlgorithm]
+"""Makes an SB3 model, given its env and its seed."""
 
 _DECIDE_THE_FIT = (
     *("env", "suite", "task", "camera", "vary", "episode_steps", "image_size"),
@@ -44,6 +50,29 @@ class RobotParts:
     make_env: MakeEnv | None = None
     policy: FlowPolicy | None = None
     verifier: ProgressVerifier | None = None
+    task: str | None = None
+    success: Success | None = None
+    learner: MakeLearner | None = None
+
+    def unused_settings(self, config: RobotRun) -> list[str]:
+        """The settings that these parts replace. A run's record leaves them out."""
+        unused = []
+        if self.make_env is not None:
+            unused += ["env", "suite", "task", "camera", "vary", "hold", "image_size", "flow"]
+        if self.policy is not None:
+            unused += ["policy", "chunk", "flow"]
+        if self.verifier is not None:
+            unused += ["verifier", "fit_rollouts", "fit_layers"]
+        if self.learner is not None:
+            unused += ["repeatable", "record", *(() if self.policy or config.policy or not self.make_env else ["sac"])]
+        return unused
+
+    def env_maker(self, config: RobotRun) -> MakeEnv:
+        """What makes the run's env, below any base policy."""
+        if self.make_env is None and self.task is None and self.success is None:
+            return env_maker(config)
+        make, limit = (self.make_env, config.episode_steps) if self.make_env else (env_maker(config), None)
+        return partial(_described_env, make, self.task, self.success, limit)
 
 
 class RobotSetup:
@@ -55,27 +84,33 @@ class RobotSetup:
     """
 
     def __init__(self, config: RobotRun, parts: RobotParts, out: Path, shared: Path) -> None:
-        self._config, self.make_env = config, parts.make_env or env_maker(config)
+        self._config, self.make_env, self.learner = config, parts.env_maker(config), parts.learner
         self.own_env = parts.make_env is not None
-        plain = self.own_env or config.env == "metaworld"
+        plain = config.policy is None and (self.own_env or config.env == "metaworld")
         self.policy = parts.policy if parts.policy or plain else base_policy(config, shared)
-        self.chunk = self.policy.steps if self.policy else config.hold
+        self._holds = config.env == "metaworld" and not self.own_env
+        self.chunk = self.policy.steps if self.policy else config.hold if self._holds else 1
         self.verifier, self.fit_steps = parts.verifier, 0
         if self.verifier is None or config.reward != "verifier":
             fitted_in = out if self.own_env else shared  # The settings do not tell one user's env from another.
             self.verifier, self.fit_steps = build_verifier(config, self.make_env, out / "verifier", fitted_in)
+        elif isinstance(self.verifier, Verifier) and (backend := framewise_backend(self.verifier)):
+            self.fit_steps = backend.manifest.env_steps
 
     def envs(self, count: int, rollouts: Path | None = None, *, filmed: bool = True) -> VecEnv:
         """The envs as the learner meets them. If they are `filmed`, each rollout is saved in `rollouts`."""
         config, policy = self._config, self.policy
         chunk = None if policy is None else (policy.steps, policy.cameras)
-        make = partial(_wrapped_env, self.make_env, config, chunk, self.verifier if filmed else None, rollouts)
-        venv = SubprocVecEnv([partial(_in_worker, make)] * count) if count > 1 else DummyVecEnv([make])
+        verifier, per_step = self.verifier if filmed else None, self.learner is not None
+        make = partial(_wrapped_env, self.make_env, config, chunk, self._holds, verifier, per_step, rollouts)
+        venv: VecEnv = SubprocVecEnv([partial(_in_worker, make)] * count) if count > 1 else DummyVecEnv([make])
+        if per_step and verifier is not None:
+            venv = VecProgressReward(venv, verifier, weight=config.weight, form=config.form, refit=config.refit)
         return VecDSRL(venv, policy, latent=config.sac.latent, bound=config.sac.bound) if policy else venv
 
     def wrapped(self, env: Env) -> Env:
         """One env with the run's reward, for a learner with no base policy."""
-        return _wrapped_env(lambda: env, self._config, None, self.verifier, None)
+        return _wrapped_env(lambda: env, self._config, None, self._holds, self.verifier, False, None)
 
 
 def env_maker(config: RobotRun) -> MakeEnv:
@@ -148,27 +183,29 @@ def _wrapped_env(
     make_env: MakeEnv,
     config: RobotRun,
     chunk: tuple[int, Sequence[str]] | None,
+    holds: bool,
     verifier: ProgressVerifier | None,
+    per_step: bool,
     record: Path | None,
 ) -> Env:
     """One env below the base policy. `chunk` is the policy's steps and cameras: the policy stays in this process."""
     env = make_env()
     if chunk is not None:
         env = chunked(env, *chunk)
-    elif config.env == "metaworld":
+    elif holds:
         env = WithOffsets(HeldActions(env, config.hold))
     if config.reward == "dense":
         return HandWrittenReward(env, config.weight)
-    if verifier is None:
+    if isinstance(verifier, Clock | Oracle):
+        env = StateFrames(env)
+    if verifier is None or per_step:
         return env
-    return ProgressReward(
-        StateFrames(env) if isinstance(verifier, Clock | Oracle) else env,
-        verifier,
-        weight=config.weight,
-        form=config.form,
-        frames=config.frames,
-        record=record,
-    )
+    return ProgressReward(env, verifier, weight=config.weight, form=config.form, frames=config.frames, record=record)
+
+
+def _described_env(make: MakeEnv, task: str | None, success: Success | None, limit: int | None) -> Env:
+    env = make() if limit is None else gym.wrappers.TimeLimit(make(), limit)
+    return WithTask(env, task, success)
 
 
 def _in_worker(make: MakeEnv) -> Env:

@@ -2,17 +2,20 @@
 
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from stable_baselines3 import SAC
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger, configure
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from tqdm import tqdm
 
 from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.runs.records import SAMPLE, Record, RunRecord, as_begun, plain, stored_settings
+from verifier_rl.experiments.runs.robot.checks import check_parts
 from verifier_rl.experiments.runs.robot.demonstrations import store_demonstrations
+from verifier_rl.experiments.runs.robot.evaluation import play, succeeded
 from verifier_rl.experiments.runs.robot.learner import Evaluation, open_learner, save_checkpoint
 from verifier_rl.experiments.runs.robot.setup import RobotParts, RobotSetup
 from verifier_rl.rewards.errors import VerifierError, needs_extra
@@ -20,28 +23,26 @@ from verifier_rl.rewards.progress.relabel import progress_curves
 from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.callbacks import LogVerifierHealth, Supervisor
-from verifier_rl.trainers.dsrl_sac import DsrlSAC
-from verifier_rl.wrappers.step_info import KEY, success_flag
-
-_EVALUATION_SEEDS = 3_000_000
+from verifier_rl.wrappers.step_info import KEY
 
 
 def train_robot(config: RobotRun, out: Path, parts: RobotParts = RobotParts(), shared: Path | None = None) -> Record:
     """Train, or resume what `out` holds, and return the run's record."""
     config = as_begun(config, stored_settings(out))
-    record = RunRecord(out, config)
+    record = RunRecord(out, config, parts.unused_settings(config))
     if record.data["complete"]:
         return record.data
+    check_parts(config, parts)
     setup = RobotSetup(config, parts, out, shared or out)
     record.save(setup.verifier, fit_steps=setup.fit_steps or record.data.get("fit_steps", 0))
     with ExitStack() as stack:
         training = stack.enter_context(closing(setup.envs(config.envs, out / "rollouts" if config.record else None)))
         testing = stack.enter_context(closing(setup.envs(1, filmed=False)))
         model, curve = open_learner(config, setup, VecMonitor(training), out)
-        if isinstance(model.replay_buffer, RelabelingReplayBuffer):
-            stack.callback(model.replay_buffer.close)
+        if isinstance(buffer := getattr(model, "replay_buffer", None), RelabelingReplayBuffer):
+            stack.callback(buffer.close)
         if config.demos and not (curve or model.num_timesteps):
-            record.save(fit_steps=store_demonstrations(model, setup, config))
+            record.save(fit_steps=store_demonstrations(cast(SAC, model), setup, config))
         record.begin_stretch(model.num_timesteps * setup.chunk)
         model.set_logger(stack.enter_context(closing(_logger(config, out, model.num_timesteps, stack))))
         bar = tqdm(total=config.steps, initial=model.num_timesteps * setup.chunk, unit="step", desc="Training")
@@ -54,7 +55,7 @@ def train_robot(config: RobotRun, out: Path, parts: RobotParts = RobotParts(), s
                 if (remaining := step // setup.chunk - model.num_timesteps) > 0:
                     model.learn(remaining, [supervisor, LogVerifierHealth()], reset_num_timesteps=False)
                 if step == config.steps:
-                    _score_the_rest(model.replay_buffer)
+                    _score_the_rest(buffer)
             except KeyboardInterrupt, VerifierError:
                 save_checkpoint(model, curve, out)
                 record.save(setup.verifier)
@@ -64,8 +65,8 @@ def train_robot(config: RobotRun, out: Path, parts: RobotParts = RobotParts(), s
             save_checkpoint(model, curve, out)
             record.save(setup.verifier, curve=curve)
         model.save(out / "model.zip")
-        _save_refitted(model.replay_buffer, setup, out / "refitted")
-        sample = _save_sample(model, setup, out) if config.reward == "verifier" else {}
+        _save_refitted(buffer, setup, out / "refitted")
+        sample = _save_sample(model, setup, out) if config.reward == "verifier" and not setup.learner else {}
     record.save(setup.verifier, curve=curve, complete=True, skipped_steps=planned[len(curve) :], **sample)
     return record.data
 
@@ -89,20 +90,17 @@ def _score_the_rest(buffer: object) -> None:
             buffer.flush()
 
 
-def _evaluate(model: SAC, env: VecEnv, episodes: int, step: int) -> Evaluation:
-    flags = [success_flag(_episode(model, env, number)) for number in range(episodes)]
-    if None in flags:
-        raise ValueError('To be evaluated, the env must end every episode with info["is_success"] or info["success"]')
-    success = flags.count(True) / episodes
+def _evaluate(model: BaseAlgorithm, env: VecEnv, episodes: int, step: int) -> Evaluation:
+    success = float(np.mean([succeeded(play(model, env, number)) for number in range(episodes)]))
     model.logger.record("eval/success", success)
     model.logger.dump(model.num_timesteps)
-    queue = getattr(model.replay_buffer, "queue", None)
+    queue = getattr(getattr(model, "replay_buffer", None), "queue", None)
     return {"step": step, "success": success, "verifier": {} if queue is None else queue.health()}
 
 
-def _save_sample(model: SAC, setup: RobotSetup, out: Path) -> dict[str, Any]:
+def _save_sample(model: BaseAlgorithm, setup: RobotSetup, out: Path) -> dict[str, Any]:
     with closing(setup.envs(1)) as env:
-        rollout = _episode(model, env, 0)[KEY].episode.rollout
+        rollout = play(model, env, 0)[KEY].episode.rollout
     rollout.save(out / SAMPLE)
     assert setup.verifier is not None
     refitted = out / "refitted"
@@ -118,17 +116,3 @@ def _logger(config: RobotRun, out: Path, start: int, stack: ExitStack) -> Logger
 
         stack.enter_context(wandb.init(project="verifier-rl", dir=out, config=plain(config), sync_tensorboard=True))
     return configure(str(out / "logs" / f"from-{start}"), sorted(formats))
-
-
-def _episode(model: SAC, env: VecEnv, number: int) -> dict[str, Any]:
-    """The last info of one episode. Every run meets the same starts."""
-    env.seed(_EVALUATION_SEEDS + number)
-    observation: Any = env.reset()
-    while True:
-        if isinstance(model, DsrlSAC):
-            action = model.steer(observation, 1)
-        else:
-            action, _ = model.predict(observation, deterministic=True)
-        observation, _, done, infos = env.step(action)
-        if done[0]:
-            return infos[0]

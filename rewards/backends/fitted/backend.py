@@ -15,7 +15,7 @@ from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
 from verifier_rl.rewards.backends.fitted.compact import Basis
 from verifier_rl.rewards.backends.fitted.features import Subject
-from verifier_rl.rewards.backends.fitted.folder import Fitted, adapter_weights
+from verifier_rl.rewards.backends.fitted.folder import Fitted, adapter_weights, base_sample
 from verifier_rl.rewards.backends.local.engine import retry_on_oom
 from verifier_rl.rewards.data.solutions import combine_steps
 from verifier_rl.rewards.errors import VerifierError
@@ -36,6 +36,11 @@ class FittedBackend:
         manifest, tensors = fitted.manifest, fitted.tensors
         self.fitted, self.manifest, self.usage = fitted, manifest, Usage()
         self.features = manifest.open_features(config.device, config.dtype, config.batch_tokens, self.usage)
+        if (fitted_on := tensors.get("base.sample")) is not None:
+            found = base_sample(self.features)
+            # The margin is for a model that is loaded in another precision.
+            if found.shape != fitted_on.shape or not torch.allclose(found, fitted_on, rtol=0.01, atol=1e-6):
+                raise ValueError(f"{manifest.base_model} now has other weights than it was fitted on. Fit it again.")
         for name, weight in adapter_weights(self.features).items():
             weight.data.copy_(tensors[name])
         self._weight, self._bias = tensors["readout.weight"].double(), tensors["readout.bias"].double()
@@ -56,7 +61,7 @@ class FittedBackend:
         """Open a fitted verifier's folder, and load its base model."""
         try:
             return cls(Fitted.load(folder), config)
-        except (OSError, KeyError, ValueError, SafetensorError) as error:
+        except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
             raise VerifierError(f"Cannot load the fitted verifier in {folder}: {error}") from error
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:

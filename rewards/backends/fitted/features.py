@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+import PIL.Image
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -42,6 +43,11 @@ class Features(Protocol):
         """Why the subject cannot be read, if it cannot."""
 
 
+def resized(frame: Image, size: int, views: int) -> PIL.Image.Image:
+    """The frame with each of its views, which lie side by side, as a square."""
+    return frame.pil().resize((views * size, size))
+
+
 class FrameFeatures:
     """Each patch's state after the vision tower's first layers, where position is still sharp."""
 
@@ -51,6 +57,7 @@ class FrameFeatures:
         processor: Processor,
         layers: int | None,
         size: int,
+        views: int,
         budget: int | None,
         usage: Usage,
     ) -> None:
@@ -62,17 +69,20 @@ class FrameFeatures:
         self.network: nn.Module = vision.tower
         self.width: int = vision.tower.config.hidden_size
         """The numbers that describe one patch."""
-        self._vision, self._size, self._usage = vision, size, usage
+        self._vision, self._size, self._views, self._usage = vision, size, views, usage
         self.budget = budget or 2048
 
     def batches(self, subjects: Sequence[Image], memory: Memory | None = None) -> Iterator[tuple[list[int], Tensor]]:
         """The patches' normalised states, side by side."""
-        size, step = self._size, max(1, self.budget * _PATCH_SIDE**2 // self._size**2)
+        size, views = self._size, self._views
+        step = max(1, self.budget * _PATCH_SIDE**2 // (views * size**2))
+        boxes = [(view * size, 0, (view + 1) * size, size) for view in range(views)]
         for start in range(0, len(subjects), step):
-            images = [Image(x.pil().resize((size, size)).tobytes(), size, size) for x in subjects[start : start + step]]
-            states = self._vision.patches(images).float()
-            self._usage.images += len(images)
-            yield list(range(start, start + len(images))), torch.layer_norm(states, states.shape[-1:]).flatten(1)
+            frames = [resized(frame, size, views) for frame in subjects[start : start + step]]
+            states = self._vision.patches([Image.of(frame.crop(box)) for frame in frames for box in boxes]).float()
+            self._usage.images += len(states)
+            features = torch.layer_norm(states, states.shape[-1:]).reshape(len(frames), -1)
+            yield list(range(start, start + len(frames))), features
 
     def refusal(self, subject: Image) -> VerifierError | None:
         """Every image can be read."""
@@ -84,16 +94,16 @@ class PixelFeatures:
 
     width, layers, budget = 3 * _PATCH_SIDE**2, 0, 2048
 
-    def __init__(self, size: int, usage: Usage) -> None:
+    def __init__(self, size: int, views: int, usage: Usage) -> None:
         if size % _PATCH_SIDE:
             raise ValueError(f"On raw pixels, image_size must be a multiple of {_PATCH_SIDE}, not {size}")
         self.network: nn.Module = nn.Identity()
-        self._size, self._usage = size, usage
+        self._size, self._views, self._usage = size, views, usage
 
     def batches(self, subjects: Sequence[Image], memory: Memory | None = None) -> Iterator[tuple[list[int], Tensor]]:
         """One frame at a time, with its pixels from -1 to 1."""
         for index, image in enumerate(subjects):
-            pixels = torch.from_numpy(np.array(image.pil().resize((self._size, self._size)), np.float32))
+            pixels = torch.from_numpy(np.array(resized(image, self._size, self._views), np.float32))
             patches = pixels.unfold(0, _PATCH_SIDE, _PATCH_SIDE).unfold(1, _PATCH_SIDE, _PATCH_SIDE)
             self._usage.images += 1
             yield [index], patches.reshape(1, -1) / 127.5 - 1

@@ -1,11 +1,15 @@
 """What a fitted verifier's folder holds: a manifest, and the weights."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
+import PIL.Image
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -14,13 +18,13 @@ from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.backends.fitted.features import Features, FrameFeatures, PixelFeatures, Subject, TextFeatures
 from verifier_rl.rewards.backends.local.loading import load_model
 from verifier_rl.rewards.data.solutions import split_steps
-from verifier_rl.rewards.errors import VerifierError
-from verifier_rl.rewards.scoring.evidence import Content, Image, has_image
+from verifier_rl.rewards.errors import UnknownTaskError, VerifierError
+from verifier_rl.rewards.scoring.evidence import Content, Image, has_image, side_by_side
 from verifier_rl.rewards.scoring.prompts import block
 from verifier_rl.rewards.storage import read_json, replacing, write_json
 
 FORMAT_VERSION = 3
-"""Version 2 is the same, without what refitting needs or adds."""
+"""Version 2 is the same, without what refitting needs or adds, `base.sample`, wordings and cameras."""
 MANIFEST = "verifier.json"
 WEIGHTS = "verifier.safetensors"
 
@@ -42,16 +46,25 @@ class Manifest:
     """Figures from the held-out folds. A refitted verifier has none."""
     fitted_on: list[str] = field(default_factory=list)
     """Fingerprints of the training data, so that an audit can leave it out."""
+    wordings: dict[str, str] = field(default_factory=dict)
+    """Further instructions that it takes, each with the one that it stands for."""
+    cameras: list[str] = field(default_factory=list)
+    """The views in each frame, from left to right, if the data named them."""
+    aspect: float = 1.0
+    """The width over the height of such a frame."""
+    env_steps: int = 0
+    """In the rollouts that it was fitted on. A comparison counts them against it."""
 
     def open_features(self, device: str, dtype: str, budget: int | None, usage: Usage) -> Features:
         """Load the base model, with an untrained adapter if there is to be one."""
+        views = max(1, len(self.cameras))
         if self.base_model == PIXELS:
             if self.reads != "frames" or self.lora_rank:
                 raise ValueError(f"The model {PIXELS!r} can only be fitted on rollouts, and has no layers for LoRA")
-            return PixelFeatures(self.image_size, usage)
+            return PixelFeatures(self.image_size, views, usage)
         model, processor = load_model(self.base_model, device, dtype)
         if self.reads == "frames":
-            features: Features = FrameFeatures(model, processor, self.layers, self.image_size, budget, usage)
+            features: Features = FrameFeatures(model, processor, self.layers, self.image_size, views, budget, usage)
         else:
             features = TextFeatures(model, processor, self.layers, budget, usage)
         if self.lora_rank:
@@ -69,7 +82,7 @@ class Manifest:
         if self.reads == "frames":
             if not has_image(items[-1]):
                 raise ValueError("This verifier was fitted on frames, and cannot score text")
-            return [[part for part in items[-1] if isinstance(part, Image)][-1]]
+            return [self._last_frame([part for part in items[-1] if isinstance(part, Image)], whole)]
         if has_image((*task, *parts)):
             raise ValueError("This verifier was fitted on text, and cannot be shown images")
         text = "\n\n".join(map(str, parts))
@@ -83,18 +96,30 @@ class Manifest:
         """The row of the head that serves this task."""
         if not self.instructions:
             return 0
-        if (key := instruction_key(task)) not in self.instructions:
-            known = ", ".join(map(repr, self.instructions))
-            return VerifierError(f"This verifier was fitted only on {known}, not on {key!r}")
+        key = instruction_key(task)
+        if (key := self.wordings.get(key, key)) not in self.instructions:
+            known = ", ".join(map(repr, [*self.instructions, *self.wordings]))
+            return UnknownTaskError(f"This verifier was fitted only on {known}, not on {key!r}")
         return self.instructions.index(key)
+
+    def _last_frame(self, images: list[Image], video: bool) -> Image:
+        """A frame is one image with all the views side by side, or an image for each. A `video` has several frames."""
+        joined = len(self.cameras) < 2 or math.isclose(images[-1].width / images[-1].height, self.aspect, rel_tol=0.2)
+        count = 1 if joined else len(self.cameras)
+        if len(images) % count if video else len(images) != count:
+            views = " and ".join(self.cameras) or "one camera"
+            raise ValueError(f"This verifier was fitted on the view of {views}, and a step has {len(images)} images")
+        if joined:
+            return images[-1]
+        return Image.of(PIL.Image.fromarray(side_by_side([np.asarray(image.pil()) for image in images[-count:]])))
 
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
     """A fitted verifier without its base model.
 
-    The tensors are `readout.*`, the head; any adapter's; and for frames `basis.*`, `examples.ROW.*` and `refit.ROW`,
-    which `compact.py` describes.
+    The tensors are `readout.*`, the head; any adapter's; `base.sample`; and for frames `basis.*`, `examples.ROW.*` and
+    `refit.ROW`, which `compact.py` describes.
     """
 
     manifest: Manifest
@@ -104,7 +129,7 @@ class Fitted:
     def load(cls, folder: Path) -> Self:
         """Read a folder of any released version."""
         stored = read_json(folder / MANIFEST, FORMAT_VERSION, oldest=2)
-        manifest = Manifest(**{entry.name: stored[entry.name] for entry in fields(Manifest)})
+        manifest = Manifest(**{entry.name: stored[entry.name] for entry in fields(Manifest) if entry.name in stored})
         return cls(manifest, {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()})
 
     def save(self, folder: Path) -> None:
@@ -129,3 +154,10 @@ def instruction_key(task: str) -> str:
 def adapter_weights(features: Features) -> dict[str, Tensor]:
     """The LoRA weights of the base model, by name."""
     return {name: weight for name, weight in features.network.named_parameters() if "lora_" in name}
+
+
+def base_sample(features: Features) -> Tensor:
+    """A few numbers from each weight that the features depend on, sorted, by which to know the base model again."""
+    weights = [weight for name, weight in features.network.named_parameters() if "lora_" not in name]
+    samples = [weight.detach().flatten()[:: weight.numel() // 16 + 1].float().cpu() for weight in weights]
+    return torch.cat([torch.zeros(0), *samples]).sort().values

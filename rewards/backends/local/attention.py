@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,11 @@ from verifier_rl.rewards.errors import VerifierError
 
 _NAME = "verifier_rl_tree"
 _current: ContextVar[Pass] = ContextVar("pass")
+
+
+def _uncompiled[F](function: F) -> F:
+    """A compiled layer calls it as it is, since the tree differs in every pass."""
+    return cast(F, torch.compiler.disable(function))
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class _TreeRecurrence(torch.nn.Module):
         self.mixer, self.cache = mixer, transformers.DynamicCache(config=config)
         self.empty = self.cache.layers[mixer.layer_idx]
 
-    @torch.compiler.disable
+    @_uncompiled
     def forward(self, hidden_states: Tensor, **_: object) -> Tensor:
         current, layer = _current.get(), self.mixer.layer_idx
         outputs = []
@@ -105,7 +110,7 @@ class _AtReadTokens(torch.nn.Module):
         super().__init__()
         self.inner = inner
 
-    @torch.compiler.disable
+    @_uncompiled
     def forward(self, hidden: Tensor) -> Tensor:
         read = _current.get().read
         return torch.zeros_like(hidden).index_copy_(1, read, self.inner(hidden[:, read]))
@@ -138,7 +143,7 @@ def tree_mixing(decoder: transformers.PreTrainedModel, current: Pass) -> Iterato
             setattr(*original)
 
 
-@torch.compiler.disable
+@_uncompiled
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:

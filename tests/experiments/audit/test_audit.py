@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from verifier_rl import Verifier, VerifierError
+from verifier_rl import UnknownTaskError, Verifier
 from verifier_rl.configs.fit import AuditConfig
 from verifier_rl.experiments.audit import audit_verifier
 from verifier_rl.experiments.runs.controls import Clock
@@ -16,7 +16,7 @@ from verifier_rl.rewards.data.solutions import Problem, Solution
 from verifier_rl.rewards.metrics import auroc, voc
 from verifier_rl.rewards.rollouts import Rollout
 
-from support.fakes import NumberBackend, Ranker
+from support.fakes import Corridor, NumberBackend, Ranker
 
 TASK = "lift <script>$x^$</script>"
 
@@ -36,7 +36,7 @@ class Sighted:
 
     def progress(self, task, frames):
         if task != TASK and self.other_tasks == "refused":
-            raise VerifierError("unknown task")
+            raise UnknownTaskError("unknown task")
         return [frame.item(0) / 100 * (task == TASK or self.other_tasks == "ignored") for frame in frames]
 
 
@@ -81,6 +81,45 @@ def test_a_clock_and_a_verifier_that_ignores_the_task_are_exposed():
 
 def test_without_failures_the_verdict_is_inconclusive():
     assert audit_verifier(Sighted("low"), ROLLOUTS[:2])["verdict"] == "inconclusive"
+
+
+def test_failures_that_end_near_the_successes_fail_although_they_are_in_order():
+    report = audit_verifier(Sighted("low"), [*ROLLOUTS[:2], rollout(82, False), rollout(70, False)])
+    assert (report["metrics"]["auroc"]["value"], failed(report)[:24]) == (1, "Failures end well below ")
+
+
+@pytest.mark.parametrize("first_lost_call", [5, 7, 9, 10])
+def test_an_outage_during_any_later_check_is_inconclusive(first_lost_call):
+    class Fading(Sighted):
+        calls = 0
+
+        def progress(self, task, frames):
+            self.calls += 1
+            if self.calls >= first_lost_call:
+                raise ConnectionError("down")
+            return super().progress(task, frames)
+
+    report = audit_verifier(Fading("ignored"), ROLLOUTS)
+    assert (report["verdict"], "down" in report["notes"][0]) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(("brightest", "verdict"), [(50, "pass"), (95, "fail")])
+def test_a_search_finds_a_bright_place_to_park_that_the_data_does_not_show(brightest, verdict):
+    class Room(Corridor):
+        place = 0
+
+        def reset(self, **options):
+            self.place = 0
+            return super().reset(**options)
+
+        def step(self, action):
+            self.place += action[0]
+            return super().step(action)
+
+        def render(self):
+            return np.full((4, 4, 3), np.clip(3 * self.place, 0, brightest), np.uint8)
+
+    assert audit_verifier(Sighted("low"), ROLLOUTS, env=Room(64, "timeout"))["verdict"] == verdict
 
 
 def problems(scores, count=12):

@@ -25,10 +25,10 @@ def test_finishing_sooner_always_beats_lingering(start, lingering, end_now, end_
     assert value([*start, end_now]) > value([*start, *lingering, end_later])
 
 
-@given(curves, unit, curves, configs, st.sampled_from([False, None]))
-def test_ending_in_failure_never_beats_carrying_on(start, here, gains, config, flag):
+@given(curves, unit, curves, configs)
+def test_ending_in_failure_never_beats_carrying_on(start, here, gains, config):
     def value(progress, terminated):
-        return discounted(shaping_bonus(np.array(progress), config, terminated, flag), config.gamma)
+        return discounted(shaping_bonus(np.array(progress), config, terminated, False), config.gamma)
 
     ending = value([*start, here], True)
     assert ending == pytest.approx(value([*start] + [here] * 6000, False), abs=1e-6)

@@ -7,6 +7,7 @@ more like a success than like this run's failures", so a state that the policy e
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -15,22 +16,12 @@ from verifier_rl.rewards.backends.fitted.backend import FittedBackend
 from verifier_rl.rewards.backends.fitted.compact import Basis
 from verifier_rl.rewards.backends.fitted.features import FrameFeatures, PixelFeatures
 from verifier_rl.rewards.backends.fitted.folder import Fitted
-from verifier_rl.rewards.errors import unwrap
+from verifier_rl.rewards.errors import VerifierError, unwrap
+from verifier_rl.rewards.progress.outcomes import time_labels
 from verifier_rl.rewards.rollouts import Rollout
 from verifier_rl.rewards.scoring.evidence import Floats, as_contents
-from verifier_rl.trainers.fit.labels import Example, time_labels
 
 _PENALTY = 3e-4
-_MOST_KEPT_FRAMES = 4096
-
-
-def kept_examples(row: int, frames: Tensor, examples: Sequence[Example]) -> dict[str, Tensor]:
-    """What a folder keeps of one row's demonstrations, given their compact frames."""
-    failed = torch.tensor([example.ceiling for example in examples for _ in example.targets])
-    labels = torch.tensor([target for example in examples for target in example.targets]) * ~failed
-    kept = torch.randperm(len(frames), generator=torch.Generator().manual_seed(0))[:_MOST_KEPT_FRAMES]
-    columns = {"frames": frames, "labels": labels, "failed": failed}
-    return {f"examples.{row}.{name}": column[kept] for name, column in columns.items()}
 
 
 class BalancedRidge:
@@ -70,6 +61,15 @@ class CompactRollout:
     labels: Tensor | None
     """None where the env did not say how the episode ended."""
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self], labels: Floats) -> Self:
+        """One rollout of the parts' frames."""
+        return cls(parts[0].row, torch.cat([part.frames for part in parts]), torch.from_numpy(labels))
+
+    def split(self) -> list[CompactRollout]:
+        """Each frame on its own, with no label."""
+        return [CompactRollout(self.row, frame, None) for frame in self.frames.split(1)]
+
 
 class Refit:
     """One fitted verifier's heads as a run has corrected them. It holds no model, and changes no folder.
@@ -91,8 +91,14 @@ class Refit:
         features, scores = backend.describe([backend.manifest.subjects((), [frame], False)[0] for frame in contents])
         assert isinstance(backend.features, FrameFeatures | PixelFeatures)
         self._basis = self._basis or Basis.of(features, backend.features.width)
-        labels = None if rollout.success is None else torch.from_numpy(time_labels(rollout) * rollout.success)
-        return CompactRollout(row, self._basis.compact(features, scores[:, row]), labels)
+        frames = self._basis.compact(features, scores[:, row])
+        if not frames.isfinite().all():
+            raise VerifierError(f"{backend.manifest.base_model} gave features that are not finite")
+        if rollout.success is None:
+            return CompactRollout(row, frames, None)
+        return CompactRollout(
+            row, frames, torch.tensor(time_labels(rollout) if rollout.success else [0.0] * len(frames))
+        )
 
     def curve(self, rollout: CompactRollout) -> Floats:
         """Each frame's score under the current head, not clipped."""
