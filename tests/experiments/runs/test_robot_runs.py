@@ -166,7 +166,7 @@ def test_a_part_for_the_other_kind_of_run_is_refused(tmp_path):
 METAWORLD = override(
     load_preset("metaworld").run,
     {"steps": 800, "evaluations": 1, "evaluation_episodes": 1, "fit_rollouts": 2, "frames": 3, "image_size": 32}
-    | {"verifier": {"model": "pixels"}, "sac": {"compile": False, "warmup": 195}},
+    | {"verifier": {"model": "pixels"}, "sac": {"compile": False, "warmup": 195, "n_steps": 1}},
 )
 
 

@@ -145,7 +145,7 @@ def test_a_failure_leaves_correctness_and_format_and_a_lasting_one_stops_the_run
     for _ in range(4):
         rewards, logged = call(reward, [RIGHT, "none"])
         assert (rewards, logged["failed_groups"]) == ([1, -0.1], 1)
-    with pytest.raises(VerifierError, match=r"5 batches in a row: (ZeroDivisionError|The verifier must)"):
+    with pytest.raises(VerifierError, match=r"5 batches in a row: (ValueError|The verifier must)"):
         call(reward, [RIGHT, "none"])
 
 
