@@ -1,6 +1,8 @@
 """π0 as a base policy for DSRL on LIBERO, from LeRobot or from openpi."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,7 +44,6 @@ class LeRobotPi0:
         """From a Hub id or a folder. LeRobot itself returns a random policy when the weights fail to load."""
         with needs_extra("pi0"):
             import torch
-            from lerobot.configs import PreTrainedConfig
             from lerobot.policies.factory import make_pre_post_processors
             from lerobot.policies.pi0.modeling_pi0 import PI0Policy
 
@@ -53,7 +54,7 @@ class LeRobotPi0:
                 loaded.append(result := super().load_state_dict(*arguments, **options))
                 return result
 
-        config = PreTrainedConfig.from_pretrained(checkpoint)
+        config = _read_config(checkpoint)
         config.device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         policy = Checked.from_pretrained(checkpoint, config=config, strict=True)
         if not loaded:
@@ -75,6 +76,18 @@ class LeRobotPi0:
             start = torch.as_tensor(noise, device=self._policy.config.device)
             chunks = self._policy.predict_action_chunk(self._before(batch), noise=start)
             return np.asarray(self._after(chunks).float())
+
+
+def _read_config(checkpoint: str) -> Any:
+    """LeRobot's own loader builds an argparse parser, with union types that Python 3.14 refuses."""
+    import draccus
+    from lerobot.policies.pi0.configuration_pi0 import PI0Config
+    from transformers.utils import cached_file
+
+    stored = json.loads(Path(cached_file(checkpoint, "config.json")).read_text(encoding="utf-8"))
+    if (kind := stored.pop("type", None)) != "pi0":
+        raise ValueError(f"{checkpoint} holds a policy of type {kind!r}, not pi0")
+    return draccus.decode(PI0Config, stored | {"trust_remote_code": False, "pretrained_path": checkpoint})
 
 
 def _image_keys(config: Any, preprocessor: Any) -> list[str]:
