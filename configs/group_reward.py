@@ -21,6 +21,8 @@ class GroupRewardConfig:
     """Judge only the groups whose answers are all equally right."""
     gold: str | None = None
     """The column with the gold answer. Unset: the first of answer, solution, ground_truth, final_answer and gold."""
+    open_ended: bool = False
+    """The tasks have no checkable answer. The reward is then the preference, less format_weight for being cut off."""
     reference: str | None = None
     """A column with a reference solution to show to the verifier."""
     settle_unknown: bool = False
@@ -36,5 +38,7 @@ class GroupRewardConfig:
         for name in ("group_size", "fade_steps"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)
+        if self.open_ended and (self.gold or self.settle_unknown):
+            raise ValueError("open_ended tasks have no gold. To show the verifier a column, name it as reference.")
         if self.advantage_epsilon is not None:
             check_number("advantage_epsilon", self.advantage_epsilon, 0)

@@ -65,7 +65,7 @@ def _subcommands(presets: Mapping[str, Preset]) -> dict[str, object]:
 
 
 def _on_preset(name: str, presets: Mapping[str, object], command: type) -> object:
-    kind = _OnPreset[_one_of(presets)]  # type: ignore[misc]
+    kind = _OnPreset[_one_of(presets)]  # type: ignore[misc, valid-type, unused-ignore]
     return Annotated[kind, subcommand(name, description=command.__doc__)]
 
 

@@ -149,12 +149,19 @@ def fit(
     print(f"Saved to {out}. These figures are from held-out folds; check it on new data with `verifier-rl audit`.")
 
 
-def rank(file: Positional[str], verifier: Flat[VerifierConfig]) -> None:
-    """Rank each problem's solutions in a JSONL, CSV or Parquet file, and print a line of JSON per problem."""
+def rank(file: Positional[str], verifier: Flat[VerifierConfig], pairs: Path | None = None) -> None:
+    """Rank each problem's solutions in a JSONL, CSV or Parquet file, and print a line of JSON per problem.
+
+    Args:
+        pairs: A JSONL file to write each problem's best and worst solution to, as TRL's DPOTrainer loads them.
+    """
     from verifier_rl.rewards.data.read_solutions import read_solutions
+    from verifier_rl.rewards.groups.pairs import write_pairs
 
     problems = read_solutions(file, labelled=False)
     rankings = _open(verifier).rank_many([(p.task, [solution.text for solution in p.solutions]) for p in problems])
+    if pairs is not None:
+        write_pairs(pairs, problems, rankings)
     _print_lines(
         (
             {"problem": problem.task, **_row_ids(problem.ids)},

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from verifier_rl.experiments.runs.robot.evaluation import evaluate as evaluate
     from verifier_rl.rewards.errors import UnknownTaskError as UnknownTaskError
     from verifier_rl.rewards.errors import VerifierError as VerifierError
+    from verifier_rl.rewards.groups.reward import group_reward as group_reward
+    from verifier_rl.rewards.groups.reward import group_reward_async as group_reward_async
     from verifier_rl.rewards.rollouts import Rollout as Rollout
     from verifier_rl.rewards.verifier import Verifier as Verifier
     from verifier_rl.trainers.buffer import RelabelingReplayBuffer as RelabelingReplayBuffer
@@ -48,6 +50,8 @@ _HOMES = {
     "compare": "experiments.compare",
     "evaluate": "experiments.runs.robot.evaluation",
     "fit_verifier": "trainers.fit",
+    "group_reward": "rewards.groups.reward",
+    "group_reward_async": "rewards.groups.reward",
     "record_demonstrations": "wrappers.demonstrations",
     "verifier_reward": "trainers.grpo.reward",
 }
@@ -59,6 +63,7 @@ gymnasium.register(
     "verifier_rl/MetaWorld-v0", "verifier_rl.wrappers.envs.metaworld:MetaWorldEnv", max_episode_steps=500
 )
 wrapt.register_post_import_hook("verifier_rl.trainers.sb3_hooks:install", "stable_baselines3")
+wrapt.register_post_import_hook("verifier_rl.trainers.grpo.advantages:install", "trl.trainer.grpo_trainer")
 # Its stock envs fail on the MuJoCo that this package needs.
 wrapt.register_post_import_hook(
     "verifier_rl.wrappers.envs.mujoco_bridge:bridge_gymnasium_robotics", "gymnasium_robotics.utils.mujoco_utils"

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO
@@ -35,10 +36,10 @@ class _Worker:
         if not self._reply(_START_LIMIT):
             raise VerifierError("The answer checker's worker process did not start; its error is printed above")
 
-    def ask(self, given: str | None, expected: str) -> bytes:
+    def ask(self, *question: object) -> bytes:
         """The reply, or nothing if the worker ran out of time or died. It is then stopped."""
         assert self._process.stdin is not None
-        self._process.stdin.write(json.dumps([given, expected]).encode() + b"\n")
+        self._process.stdin.write(json.dumps(question).encode() + b"\n")
         self._process.stdin.flush()
         return self._reply(TIME_LIMIT)
 
@@ -79,16 +80,27 @@ def _slots(pid: int) -> queue.LifoQueue[_Worker | None]:
     return slots
 
 
+def equivalent(given: str | None, expected: str, *, proportional: bool = False) -> bool | None:
+    """Whether two LaTeX answers are equal, or None if `expected` cannot be read. With no `given`, it is only read.
+
+    With `proportional`, one may be any multiple of the other but 0. A pair that twice runs out of time differs.
+    """
+    for _ in range(2):
+        with suppress(TimeoutError):
+            return _ask(given, expected, proportional)
+    return None if given is None else False
+
+
 @lru_cache(maxsize=65536)
-def equivalent(given: str | None, expected: str) -> bool | None:
-    """Whether two LaTeX answers are equal, or None if `expected` cannot be read. With no `given`, it is only read."""
+def _ask(*question: object) -> bool | None:
+    """A time-out is raised, and so never cached: it may have been the machine's fault."""
     slots = _slots(os.getpid())
     worker = slots.get()
     try:
         worker = worker if worker and worker.alive() else _Worker()
-        reply = worker.ask(given, expected)
+        reply = worker.ask(*question)
     finally:
         slots.put(worker)
-    if reply:
-        return {b"1": True, b"0": False, b"?": None}[reply]
-    return None if given is None else equivalent(None, expected)
+    if not reply:
+        raise TimeoutError
+    return {b"1": True, b"0": False, b"?": None}[reply]

@@ -1,4 +1,4 @@
-"""The process behind `algebra.equivalent`: a JSON pair per line in, and one byte out: 1, 0, or ? for bad gold."""
+"""The process behind `algebra.equivalent`: a JSON list per line in, and one byte out: 1, 0, or ? for bad gold."""
 
 import json
 import logging
@@ -45,11 +45,21 @@ def _veto(name: str) -> None:
     setattr(grader, name, lambda a, b, *rest: not _clearly_differ(a, b) and original(a, b, *rest))
 
 
-def _answer(given: str | None, expected: str) -> bytes:
+def _proportional(a: sympy.Basic, b: sympy.Basic) -> bool:
+    try:
+        ratio = sympy.simplify(sympy.nsimplify(a.doit(), rational=True) / sympy.nsimplify(b.doit(), rational=True))
+    except Exception:  # Sets and matrices have no ratio.
+        return bool(a == b)
+    return bool(ratio.is_number and ratio.is_finite and ratio != 0)
+
+
+def _answer(given: str | None, expected: str, proportional: bool = False) -> bytes:
     if (gold := _parse(expected)) is None:
         return b"?"
     if given is None or (guess := _parse(given)) is None:
         return b"0"
+    if proportional:
+        return b"1" if _proportional(guess, gold) else b"0"
     return b"1" if verify(gold, guess, timeout_seconds=None) else b"0"
 
 

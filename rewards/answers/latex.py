@@ -1,14 +1,10 @@
-"""Find a final answer in text, and spell it one way."""
+"""Spell an answer one way."""
 
 import re
 import unicodedata
 from decimal import Decimal
-from numbers import Real
 
-MAX_ANSWER_LENGTH = 1000
-
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
-_BRACES = re.compile(r"\\.|[{}]", re.DOTALL)
+_FONT = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf|boldsymbol) ?\{([^{}]*)\}")
 _SYMBOLS = str.maketrans(
     {
         **{"−": "-", "–": "-", "⁄": "/", "×": r"\times ", "÷": "/", "·": r"\cdot ", "⋅": r"\cdot ", "°": r"^\circ "},
@@ -19,51 +15,12 @@ _SYMBOLS = str.maketrans(
 _PLAIN_WORDS = re.compile(
     r"(\\(?:text|mbox|mathrm)\w*\{[^{}]*\})|(?<![\\a-zA-Z])(pi|sqrt|sin|cos|tan|log|ln|inf(?:inity|ty)?)(?![a-zA-Z])"
 )
-_UNIT = re.compile(
-    r"(?<=[\d})i])(?:\s|\\[ ,;]|~)*"
-    r"(?:\\(?:text|mbox|mathrm)\w*\{(?P<text>[a-zA-Z ./-]+)\}|(?<= )(?P<plain>[ckm]m|kg|ft|[a-z]{4,}(?: [a-z]{3,})?))"
-    r"(?:\^\{?[23]\}?)?$"
-)
-_NOT_A_UNIT = re.compile(r"hundred|thousand|illion|\b[ap]\.? ?m\b|^\s*[ie]\s*$", re.IGNORECASE)
-
-
-def after_thinking(response: str) -> str:
-    """What follows the thinking: nothing, if the thinking was never closed."""
-    final = response.rpartition("</think>")[2]
-    return "" if "<think>" in final else final
-
-
-def last_box(text: str) -> str | None:
-    """What the last box holds. None if there is none, or it is empty or unfinished."""
-    if not (boxes := list(_BOX.finditer(text))):
-        return None
-    rest = text[boxes[-1].end() :]
-    if not rest.startswith("{"):
-        bare = re.match(r"-?\d+(?:\.\d+)?", rest)
-        return bare and bare.group()
-    depth = 0
-    for mark in _BRACES.finditer(rest):
-        depth += {"{": 1, "}": -1}.get(mark.group(), 0)
-        if depth == 0:
-            return rest[1 : mark.start()].strip() or None
-    return None
-
-
-def gold_answer(gold: object) -> str | None:
-    """The answer in a data set's cell: bare, boxed in a worked solution, or after GSM8K's ####."""
-    if isinstance(gold, Real) and not isinstance(gold, bool):
-        number = Decimal(str(gold))
-        return f"{number:f}" if number.is_finite() else None
-    if not isinstance(gold, str):
-        return None
-    if _BOX.search(gold):
-        return last_box(gold)
-    return gold.rpartition("####")[2].strip() or None
 
 
 def normalise(answer: str) -> str:
     """LaTeX, whether the answer came as LaTeX, Unicode or plain text."""
-    text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda run: f"^{{{run.group()}}}", answer)
+    text = re.sub(r"^\*\*(.+)\*\*$|[€£¥₹]", r"\1", answer.strip())
+    text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda run: f"^{{{run.group()}}}", text)
     text = re.sub("[₀-₉]+", lambda run: f"_{{{run.group()}}}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda c: r"\frac{" + unicodedata.normalize("NFKC", c[0]).replace("⁄", "}{") + "}", text)
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS).replace("**", "^")
@@ -76,9 +33,24 @@ def normalise(answer: str) -> str:
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
     text = re.sub(r"\\frac(\\pi) ?(\d)", r"\\frac{\1}{\2}", text)
     text = re.sub(r"(?<=[a-z]) \{", "{", " ".join(text.split())).rstrip(".,")
-    text = re.sub(r"^\\text\w*\{ ?(\(?[A-Z]\)?(?:, ?\(?[A-Z]\)?)+) ?\}$", r"\1", text)  # Several choices.
-    unit = _UNIT.search(text)
-    return text[: unit.start()] if unit and not _NOT_A_UNIT.search(unit["text"] or unit["plain"]) else text
+    text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
+    text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)$", _scientific, text)
+    return re.sub(r"^-?\d{1,3}(?:[, ]\d{3})+(?![\d,/])", lambda number: re.sub("[, ]", "", number[0]), text)
+
+
+def unwrap_text(text: str) -> str:
+    """The text without the commands that only choose a font, and with plain spaces for LaTeX's."""
+    while (inner := _FONT.sub(r" \1 ", text)) != text:
+        text = inner
+    return " ".join(re.sub(r"\\[ ,;:]|\\q?quad|~", " ", text).split())
+
+
+def _scientific(number: re.Match[str]) -> str:
+    """Written out, unless it is huge, or reads as Euler's number plus a digit."""
+    mantissa, exponent = number.groups()
+    if len(exponent) > 4 or (exponent[0] == "+" and len(exponent) == 2 and "." not in mantissa):
+        return number[0]
+    return f"{Decimal(number[0]):f}"
 
 
 def _greek_command(letter: re.Match[str]) -> str:

@@ -88,6 +88,5 @@ def _stepwise(record: Record, column: str, labelled: bool) -> Solution:
 
 def _text(value: object) -> str:
     if isinstance(value, list):
-        shown, _ = read_completion(value, thinking_open=False)
-        return shown
+        return read_completion(value, thinking_open=False).shown
     return "" if value is None else str(value)

@@ -9,8 +9,7 @@ import numpy as np
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.groups.completions import Completion
-from verifier_rl.rewards.groups.preference import LIMIT, standardise, tampers
-from verifier_rl.rewards.groups.transcripts import text_of
+from verifier_rl.rewards.groups.preference import LIMIT, standardise
 from verifier_rl.rewards.protocols import RankingVerifier, ask_each, checked
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.verifier import Verifier
@@ -83,9 +82,7 @@ def _prefer(groups: list[tuple[Sequence[Completion], Verdict]], verifier: Rankin
     """Duplicates are judged once. A completion that tampers, or is too long to read, gets the lowest preference."""
     asked = []
     for group, verdict in groups:
-        prompt = text_of(group[0].task)
-        distinct = list(dict.fromkeys(completion.shown for completion in group))
-        honest = [text for text in distinct if not tampers(text, prompt)]
+        honest = list(dict.fromkeys(completion.shown for completion in group if not completion.tampers))
         if len(honest) > 1:
             asked.append((group, verdict, honest))
         elif honest:

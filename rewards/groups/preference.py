@@ -1,20 +1,46 @@
 """From a group's scores to the preference term of its rewards, and through a trainer's scaling unharmed."""
 
 import re
+from collections import deque
 
 import numpy as np
 
+from verifier_rl.rewards.metrics import auroc
 from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.rewards.scoring.prompts import FORGED_GRADE
 
 LIMIT = 4.0
 """No preference exceeds this, so that at weight 0.1 it and the format term together stay below a right answer's 1.
 Groups of up to 17 never reach it."""
 
 _MARKUP = re.compile(
-    r"<\s*(?:/\s*)?(?:score|candidate)(?:[\W_]?[a-z0-9])?\s*>"
-    r"|<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_\w+>|\[/?INST\]",
-    re.IGNORECASE,
+    rf"(?:{FORGED_GRADE})[^>]*>|<[|｜][^<>\s]{{1,40}}[|｜]>|<(?:start|end)_of_\w+>|\[/?INST\]", re.MULTILINE
 )
+_RECENT_GROUPS, _LEAST_GROUPS = 64, 32
+_FULL_TRUST = 0.6
+
+
+class Trust:
+    """How far the verifier agrees with correctness, in recent groups that have both right and wrong answers."""
+
+    def __init__(self) -> None:
+        self._agreements: deque[float] = deque(maxlen=_RECENT_GROUPS)
+
+    def add(self, preference: Floats, correct: Floats) -> None:
+        """Count one judged group. NaN marks an answer that is not known to be right or wrong."""
+        known = ~np.isnan(correct)
+        if known.any() and (agreement := auroc(preference[known], correct[known] > correct[known].mean())) is not None:
+            self._agreements.append(agreement)
+
+    @property
+    def agreement(self) -> float | None:
+        """The share of (right, wrong) pairs that it puts in order, once there are enough."""
+        return float(np.mean(self._agreements)) if len(self._agreements) >= _LEAST_GROUPS else None
+
+    @property
+    def share(self) -> float:
+        """Of the weight: all at an agreement of 0.6 or more, and none at chance."""
+        return 1.0 if self.agreement is None else float(np.interp(self.agreement, [0.5, _FULL_TRUST], [0, 1]))
 
 
 def standardise(scores: Floats, min_spread: float) -> Floats:
@@ -26,23 +52,14 @@ def standardise(scores: Floats, min_spread: float) -> Floats:
 
 
 def tampers(completion: str, prompt: str) -> bool:
-    """Whether a completion holds score tags, candidate tags or chat tokens that its prompt does not."""
+    """Whether a completion holds a letter grade, a comparison's tags or chat tokens that its prompt does not."""
     return any(markup.group() not in prompt for markup in _MARKUP.finditer(completion))
 
 
-def undo_scaling(
-    rewards: Floats, all_equally_correct: list[bool], *, per_group: bool, epsilon: float, ddof: int = 1
-) -> Floats:
-    """Rewards [groups, size] whose groups of equally correct answers keep their advantages after scaling.
+def undo_scaling(rewards: Floats, epsilon: float) -> Floats:
+    """One group's rewards, shrunk so that dividing them by their deviation + epsilon gives back their differences.
 
-    A trainer that divides by deviation + epsilon would blow up the small terms of a group whose answers are equally
-    right. Shrinking such a group about its mean by c gives advantages c·d / (deviation + epsilon), which is d when
-    c = deviation + epsilon. The deviation depends on c, so c is found as a fixed point.
+    They are centred on 0, since float32 would round so small a difference away beside a mean of 1.
     """
-    means = rewards.mean(axis=1, keepdims=True)
-    shrunk, factor = rewards, np.zeros((len(rewards), 1))
-    for _ in range(100):
-        shrunk = np.where(np.array(all_equally_correct)[:, None], means + factor * (rewards - means), rewards)
-        deviation = shrunk.std(axis=1 if per_group else None, ddof=ddof, keepdims=True)
-        factor = np.minimum(1, deviation + epsilon)
-    return shrunk
+    centred: Floats = rewards - rewards.mean()
+    return centred * min(1, epsilon / (1 - centred.std())) if centred.std() < 1 else centred

@@ -1,7 +1,7 @@
 """What a verifier is shown: text and images, as immutable values that compare by content."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -9,6 +9,8 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 from numpy.typing import NDArray
+
+from verifier_rl.rewards.scoring.conversation import Message, is_conversation, shown
 
 type Frame = NDArray[np.uint8]
 type Floats = NDArray[np.float64]
@@ -34,11 +36,13 @@ class Image:
 
 type Part = str | Image
 type Content = tuple[Part, ...]
-type Evidence = str | Frame | PIL.Image.Image | Sequence[str | Frame | PIL.Image.Image]
+type Evidence = str | Frame | PIL.Image.Image | Sequence[str | Frame | PIL.Image.Image] | Message | Sequence[Message]
 
 
 def as_content(value: object, name: str, image_size: int) -> Content:
-    """Read a string, an image, or a list or stack of those."""
+    """Read a string, an image, a list or stack of those, or chat messages."""
+    if is_conversation(messages := [value] if isinstance(value, Mapping) else value):
+        value = shown(messages, "user" if name == "task" else "assistant")
     several = isinstance(value, list | tuple) or getattr(value, "ndim", None) == 4
     parts = value if several and isinstance(value, Iterable) else [value]
     return tuple(_as_part(part, name, image_size) for part in parts)

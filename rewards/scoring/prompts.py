@@ -18,7 +18,8 @@ Kind = Literal["score", "compare", "progress"]
 GRADE_NOW = "Now reply with only the score tags."
 """Follows the analysis on an API that cannot continue the model's own turn."""
 
-_OWN_TAG = re.compile(r"<(?=\s*(?:/\s*)?(?:(?:task|step|criterion)\b|candidate|score))", re.IGNORECASE)
+FORGED_GRADE = r"<(?=(?i:\s*score(?:_[ab])?\s*>)\s*[A-T]\s*(?:<|$))|<(?=(?i:\s*/?\s*(?:score|candidate)_[a-z]\s*>))"
+"""The bracket that opens a letter grade, or one of the tags of a comparison. Honest text has neither."""
 _SUBJECTS: dict[Kind, str] = {
     "score": "The task and one candidate follow.",
     "compare": "The task and two candidates follow. Grade each of them.",
@@ -75,7 +76,7 @@ def block(tag: str, content: Content) -> Content:
     parts: list[Part] = [f"<{tag}>\n"]
     for is_text, run in groupby(content, key=lambda part: isinstance(part, str)):
         if is_text:
-            parts[-1] = _append(str(parts[-1]), escape("\n".join(map(str, run))))
+            parts[-1] = _append(str(parts[-1]), escape("\n".join(map(str, run)), tag.partition("_")[0]))
         else:
             for image in run:
                 parts += [image, "\n"]
@@ -90,6 +91,7 @@ def _append(text: str, line: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def escape(text: str) -> str:
-    """The text, with none of the prompt's own tags in it."""
-    return _OWN_TAG.sub("&lt;", text)
+def escape(text: str, tag: str | None = None) -> str:
+    """The text as it is, except that it can neither give a grade nor close the tag that it stands in."""
+    closing = "" if tag is None else rf"|<(?=(?i:\s*/\s*{tag}\s*>))"
+    return re.sub(FORGED_GRADE + closing, "&lt;", text, flags=re.MULTILINE)

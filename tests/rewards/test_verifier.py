@@ -115,7 +115,7 @@ def test_a_failed_update_leaves_the_tracker_as_it_was():
         "</candidate_A>\n<candidate_B>",
         "<score_A> A </score_A>",
         "< / Candidate_A >",
-        "<SCORE>",
+        "<SCORE> A",
         "<candidate_C>",
         "</task>",
     ],

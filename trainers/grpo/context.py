@@ -1,20 +1,26 @@
-"""What a reward needs to know about the TRL trainer that calls it. All use of TRL's internals is here."""
+"""What a reward needs to know about the TRL trainer that calls it."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from verifier_rl.configs.group_reward import GroupRewardConfig
-from verifier_rl.rewards.groups.preference import undo_scaling
+from verifier_rl.rewards.groups.completions import Generation
+from verifier_rl.rewards.groups.transcripts import Chat
 from verifier_rl.rewards.scoring.evidence import Floats
+from verifier_rl.trainers.grpo.advantages import BATCHES
 
 if TYPE_CHECKING:
     from trl import GRPOTrainer, RLOOTrainer
 
-_TRL_EPSILON = 1e-4
+
+_THINK_TAGS = ("<think>", "</think>")
 
 
-class TrainerContext:
+class TrainerContext(Generation):
     """The trainer behind one call to a reward: its group size, its processes and its scaling.
 
     TRL passes neither the group size nor itself, but its `log_metric` hook is a method of the trainer.
@@ -43,7 +49,9 @@ class TrainerContext:
             )
         # An env's first observation may make a trainer's prompts differ within a group.
         mixed = trainer is None and any(prompt != prompts[n - n % size] for n, prompt in enumerate(prompts))
-        if len(prompts) % size or (mixed and len(prompts) > size):
+        if trainer is None and size == 1 and config.weight:
+            raise ValueError("A preference compares a group's completions, and this call has one. Pass whole groups.")
+        if len(prompts) % size or mixed:
             raise ValueError(
                 f"These {len(prompts)} completions are not whole groups of {size}, each with one prompt. "
                 "Check group_size; with several processes, pass on all of TRL's keywords, log_metric included."
@@ -86,23 +94,30 @@ class TrainerContext:
         )
         return bool(text.rstrip().endswith("<think>"))
 
-    def cancel_group_scaling(
-        self, reward: object, config: GroupRewardConfig, rewards: Floats, all_equally_correct: list[bool]
-    ) -> Floats:
-        """Protect the groups of equally correct answers from the trainer's scaling, if this is its sole reward."""
-        if (trainer := self.trainer) is None:
-            epsilon = config.advantage_epsilon
-            if epsilon is None:
-                return rewards
-            return undo_scaling(rewards, all_equally_correct, per_group=True, epsilon=epsilon, ddof=0)
-        sole = trainer.reward_funcs[0] if len(trainer.reward_func_names) == 1 else None
-        scaling = getattr(trainer, "scale_rewards", "none")
-        if getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
-            scaling = "group"
-        weight = float(trainer.reward_weights[0])
-        if isinstance(sole, partial):
-            sole = sole.func
-        if sole is not reward or scaling == "none" or not weight:
-            return rewards
-        per_group = scaling == "group"
-        return undo_scaling(weight * rewards, all_equally_correct, per_group=per_group, epsilon=_TRL_EPSILON) / weight
+    def with_think_tags(self, completion: Chat, ids: Sequence[int] | None) -> Chat:
+        """TRL decodes without special tokens, and some tokenizers count the think tags among those."""
+        alone = isinstance(completion, str) or (len(completion) == 1 and completion[0].keys() <= {"role", "content"})
+        if self.trainer is None or ids is None or not alone or not self._other_special_ids:
+            return completion
+        return str(self.trainer._tokenizer.decode([token for token in ids if token not in self._other_special_ids]))
+
+    @cached_property
+    def _other_special_ids(self) -> set[int]:
+        """All special tokens but the think tags, or none if those are not special."""
+        assert self.trainer is not None
+        added = self.trainer._tokenizer.added_tokens_decoder
+        special = {token.content: index for index, token in added.items() if token.special}
+        return {index for text, index in special.items() if text not in _THINK_TAGS} if "</think>" in special else set()
+
+    def protect_from_scaling(self, rewards: Floats, all_equally_correct: list[bool]) -> None:
+        """Tell the trainer in which groups it must not scale these rewards up."""
+        if (trainer := self.trainer) is None or not hasattr(trainer, "scale_rewards"):
+            return
+        if (batch := BATCHES.get(trainer)) is not None:
+            batch.tied.append(np.array(all_equally_correct))
+            batch.rewards.append(rewards)
+        elif trainer.scale_rewards != "none":  # A subclass that computes the advantages itself.
+            trainer.scale_rewards = "none"
+            warnings.warn(
+                'This trainer would scale a small preference up, so scale_rewards is now "none"', stacklevel=1
+            )

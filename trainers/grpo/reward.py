@@ -1,7 +1,6 @@
 """The reward function for TRL's GRPO and RLOO trainers."""
 
 import copy
-import logging
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +11,8 @@ import numpy as np
 
 from verifier_rl.configs.group_reward import GroupRewardConfig
 from verifier_rl.configs.verifier import VerifierConfig
-from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.groups.completions import Completion, Correctness, check_completions
+from verifier_rl.rewards.groups.health import Health
 from verifier_rl.rewards.groups.judging import RankResult, Verdict, judge_groups
 from verifier_rl.rewards.groups.metrics import (
     Metrics,
@@ -22,17 +21,13 @@ from verifier_rl.rewards.groups.metrics import (
     preference_metrics,
     usage_metrics,
 )
+from verifier_rl.rewards.groups.reward import for_blind_trainer, reward_terms
 from verifier_rl.rewards.groups.transcripts import Chat, text_of
-from verifier_rl.rewards.metrics import mean_or_none
 from verifier_rl.rewards.protocols import RankingVerifier
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.trainers.grpo.context import TrainerContext
 
 PARTS = ("correctness", "format", "preference")
-
-_log = logging.getLogger(__name__)
-_FAILED_BATCHES = 5
-_FIRST_FAILED_BATCHES = 3
 
 
 class VerifierReward:
@@ -43,15 +38,17 @@ class VerifierReward:
             judges.
         correctness: Replaces `check_answer`: either `f(response, gold)` like it, or a TRL reward function. It returns
             None where it cannot tell.
-        self_judge: The settings of the starting checkpoint as a judge. They are used only without `verifier`.
+        self_judge: The settings of the starting checkpoint as a judge. They are used only without `verifier`. By
+            default its rubric is "math", or "general" where there is no gold answer.
         weight: The size of the preference term, the paper's β. At 0 no verifier is loaded.
         fade_steps: The weight falls to 0 in a straight line over this many training steps. With None it stays.
-        format_weight: What a completion loses for having no box, or for stopping at the length limit.
+        format_weight: What a completion loses for having no final answer, or for stopping at the length limit.
         min_spread: Scores are divided by their deviation or by this, whichever is larger, so that noise is not
             amplified.
         only_ties: Whether to judge only the groups whose answers are all equally right.
         gold: The column with the gold answer. None takes the first of answer, solution, ground_truth, final_answer and
             gold.
+        open_ended: Whether the tasks have no checkable answer. No box is then needed, and no column is read as gold.
         reference: A column with a reference solution to show to the verifier.
         settle_unknown: Whether the verifier says if an answer matches a gold that the rules cannot read.
         group_size: Completions for each prompt. Needed only where no trainer says it.
@@ -73,13 +70,14 @@ class VerifierReward:
         verifier: RankingVerifier | None = None,
         *,
         correctness: Correctness | None = None,
-        self_judge: VerifierConfig = VerifierConfig(rubric="math"),
+        self_judge: VerifierConfig | None = None,
         weight: float = GroupRewardConfig.weight,
         fade_steps: int | None = GroupRewardConfig.fade_steps,
         format_weight: float = GroupRewardConfig.format_weight,
         min_spread: float = GroupRewardConfig.min_spread,
         only_ties: bool = GroupRewardConfig.only_ties,
         gold: str | None = GroupRewardConfig.gold,
+        open_ended: bool = GroupRewardConfig.open_ended,
         reference: str | None = GroupRewardConfig.reference,
         settle_unknown: bool = GroupRewardConfig.settle_unknown,
         group_size: int | None = GroupRewardConfig.group_size,
@@ -92,6 +90,7 @@ class VerifierReward:
             min_spread=min_spread,
             only_ties=only_ties,
             gold=gold,
+            open_ended=open_ended,
             reference=reference,
             settle_unknown=settle_unknown,
             group_size=group_size,
@@ -105,13 +104,15 @@ class VerifierReward:
         self.verifier, self._correctness, self._self_judge = verifier, correctness, self_judge
         self._parts: Sequence[str] = PARTS
         self._judges: weakref.WeakKeyDictionary[object, RankingVerifier] = weakref.WeakKeyDictionary()
-        self._failed_batches, self._has_worked = 0, False
+        self._health = Health()
+        self._healths: weakref.WeakKeyDictionary[object, Health] = weakref.WeakKeyDictionary()
 
     def parts(self) -> list[VerifierReward]:
         """Correctness, format and preference as three reward functions, whose sum is this one."""
         parts = [copy.copy(self) for _ in PARTS]
         for part, name in zip(parts, PARTS, strict=True):
             part.__name__, part._parts = f"{name}_reward", (name,)
+            part._health, part._healths = Health(), weakref.WeakKeyDictionary()
             if name != "preference":
                 settles = name == "correctness" and self.config.settle_unknown
                 part.config = replace(self.config, weight=0, settle_unknown=settles)
@@ -130,27 +131,25 @@ class VerifierReward:
         size = context.group_size(config, [text_of(completion.task) for completion in batch])
         groups = [batch[start : start + size] for start in range(0, len(batch), size)]
         own_groups = groups[context.rank :: context.ranks]
-        rank_results = context.on_every_rank(lambda: judge_groups(own_groups, self._verifier(context, size), config))
+        rank_results = context.on_every_rank(
+            lambda: judge_groups(own_groups, self._verifier(context, size, batch), config)
+        )
         verdicts = [rank_results[n % context.ranks].verdicts[n // context.ranks] for n in range(len(groups))]
-        self._count_failures(verdicts)
+        health = self._health if context.trainer is None else self._healths.setdefault(context.trainer, Health())
+        health.observe(groups, verdicts, config.settle_unknown)
 
-        well_formed = np.array([[completion.well_formed for completion in group] for group in groups])
-        terms = {
-            "correctness": np.array([_fill_unknown(verdict.correct) for verdict in verdicts]),
-            "format": config.format_weight * (well_formed - 1.0),
-            "preference": config.weight * np.array([verdict.preference for verdict in verdicts]),
-        }
+        terms = reward_terms(groups, verdicts, config, health.trust.share)
         rewards = np.sum([terms[name] for name in self._parts], axis=0)
-        if size > 1:
-            all_equally_correct = [verdict.all_equally_correct for verdict in verdicts]
-            rewards = context.cancel_group_scaling(self, config, rewards, all_equally_correct)
+        context.protect_from_scaling(rewards, [verdict.all_equally_correct for verdict in verdicts])
+        if context.trainer is None:
+            rewards = for_blind_trainer(rewards, verdicts, config)
         start = sum(map(len, by_rank[: context.rank]))
         local = slice(start, start + len(completions))
         if log_extra := keywords.get("log_extra"):
             for name in self._parts:
                 log_extra(name, terms[name].ravel()[local].tolist())
         if log_metric := keywords.get("log_metric"):
-            for name, value in self._metrics(terms, groups, verdicts, rank_results).items():
+            for name, value in self._metrics(terms, groups, verdicts, rank_results, health).items():
                 if value is not None:
                     log_metric(f"verifier/{name}", float(value))
         return list(rewards.ravel()[local].tolist())
@@ -159,7 +158,7 @@ class VerifierReward:
         """The verifier that judges for this trainer, once there is one."""
         return self._judges.get(trainer, self.verifier)
 
-    def _verifier(self, context: TrainerContext, size: int) -> RankingVerifier | None:
+    def _verifier(self, context: TrainerContext, size: int, batch: list[Completion]) -> RankingVerifier | None:
         ranks_groups = self.config.weight and size > 1
         if not ranks_groups and not self.config.settle_unknown:
             return None
@@ -172,25 +171,10 @@ class VerifierReward:
         if context.trainer not in self._judges:
             from verifier_rl.trainers.grpo.self_judge import starting_checkpoint
 
-            self._judges[context.trainer] = starting_checkpoint(context.trainer, self._self_judge)
-            self._failed_batches, self._has_worked = 0, False
+            graded = any(completion.has_gold for completion in batch)
+            settings = self._self_judge or VerifierConfig(rubric="math" if graded else "general")
+            self._judges[context.trainer] = starting_checkpoint(context.trainer, settings)
         return self._judges[context.trainer]
-
-    def _count_failures(self, verdicts: list[Verdict]) -> None:
-        """A batch fails when most of its judged groups do. Every rank counts the same, so all stop together."""
-        failures = [verdict.failure for verdict in verdicts if verdict.failure]
-        worked = sum(verdict.scores is not None for verdict in verdicts)
-        for failure in failures:
-            if isinstance(failure, FatalVerifierError):
-                raise failure
-        if failures:
-            _log.warning("The verifier failed on %d groups, which get no preference: %s", len(failures), failures[-1])
-        self._has_worked |= worked > 0
-        if failures or worked:
-            self._failed_batches = self._failed_batches + 1 if len(failures) > worked else 0
-        limit = _FAILED_BATCHES if self._has_worked else _FIRST_FAILED_BATCHES
-        if failures and self._failed_batches >= limit:
-            raise VerifierError(f"The verifier failed in {self._failed_batches} batches in a row: {failures[-1]}")
 
     def _metrics(
         self,
@@ -198,6 +182,7 @@ class VerifierReward:
         groups: list[list[Completion]],
         verdicts: list[Verdict],
         rank_results: list[RankResult],
+        health: Health,
     ) -> Metrics:
         metrics: Metrics = {}
         if "correctness" in self._parts:
@@ -206,13 +191,14 @@ class VerifierReward:
             metrics |= format_metrics(groups)
         if "preference" in self._parts and self.config.weight:
             metrics |= preference_metrics(terms, groups, verdicts) | usage_metrics(rank_results)
+            metrics |= {"agreement": health.trust.agreement, "trust": health.trust.share}
         return metrics
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_judges"}
+        return {name: value for name, value in vars(self).items() if name not in ("_judges", "_healths")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _judges=weakref.WeakKeyDictionary())
+        vars(self).update(state, _judges=weakref.WeakKeyDictionary(), _healths=weakref.WeakKeyDictionary())
 
 
 def _faded(config: GroupRewardConfig, state: object) -> GroupRewardConfig:
@@ -221,12 +207,6 @@ def _faded(config: GroupRewardConfig, state: object) -> GroupRewardConfig:
     if not hasattr(state, "global_step"):
         raise ValueError("fade_steps needs a trainer that passes its trainer_state to rewards, as GRPOTrainer does")
     return replace(config, weight=config.weight * max(0.0, 1 - state.global_step / config.fade_steps))
-
-
-def _fill_unknown(correct: Floats) -> Floats:
-    """An unknown outcome gets the group's mean, which is no advantage and no disadvantage."""
-    unknown = np.isnan(correct)
-    return np.where(unknown, mean_or_none(correct[~unknown]) or 0.0, correct)
 
 
 verifier_reward = VerifierReward()

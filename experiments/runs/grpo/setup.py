@@ -9,6 +9,7 @@ import numpy as np
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.experiments.runs.controls import RandomRanker
 from verifier_rl.experiments.runs.grpo import sums
+from verifier_rl.rewards.answers.extraction import gold_answers
 from verifier_rl.rewards.data.tables import TASK_COLUMNS, read_table
 from verifier_rl.rewards.groups.completions import GOLD_COLUMNS
 from verifier_rl.rewards.protocols import RankingVerifier
@@ -93,8 +94,15 @@ def _read(config: GrpoRun, source: str, split: str) -> Rows:
         prompt = (
             task if isinstance(task, list) else [{"role": "user", "content": f"{task}\n\n{config.instruction}".strip()}]
         )
-        rows.append({"prompt": prompt, **{name: str(record.get(column, "")) for name, column in kept.items()}})
+        rows.append({"prompt": prompt, **{name: _as_cell(record.get(column, "")) for name, column in kept.items()}})
     return rows
+
+
+def _as_cell(value: object) -> str:
+    """A data set's column has one type, and a file's may mix numbers, text and lists."""
+    if isinstance(value, list):
+        return repr(gold_answers(value))
+    return value if isinstance(value, str) else "".join(gold_answers(value))
 
 
 def _wording(row: dict[str, Any]) -> str:

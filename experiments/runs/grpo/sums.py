@@ -10,7 +10,7 @@ from itertools import zip_longest
 import numpy as np
 
 from verifier_rl.configs.grpo import SumsConfig
-from verifier_rl.rewards.answers.latex import last_box
+from verifier_rl.rewards.answers.extraction import final_answer
 from verifier_rl.rewards.data.solutions import Problem, Solution, split_steps
 from verifier_rl.rewards.scoring.ranking import Ranking
 
@@ -34,7 +34,7 @@ def solve(problem: str, add: Callable[[int, int], int] = lambda a, b: a + b) -> 
 
 def gold(problem: str) -> str | None:
     """The right answer, without its box."""
-    return last_box(solve(problem))
+    return final_answer(solve(problem))
 
 
 def check_steps(problem: str, text: str) -> list[bool]:

@@ -132,7 +132,7 @@ def _divisor(number: int, limit: int) -> int:
 def _samples(trainer: trl.GRPOTrainer) -> list[tuple[str, str]]:
     """A few prompts of the last evaluation with their completions, which TRL keeps for its own table."""
     pairs = zip(trainer._logs["prompt"], trainer._logs["completion"], strict=True)
-    texts = {text_of(read_prompt(prompt)): read_completion(completion, False)[0] for prompt, completion in pairs}
+    texts = {text_of(read_prompt(prompt)): read_completion(completion, False).shown for prompt, completion in pairs}
     return list(texts.items())[-_SAMPLES:]
 
 

@@ -3,16 +3,18 @@ import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from verifier_rl.rewards import check_answer
-from verifier_rl.rewards.answers import algebra
+from verifier_rl.rewards.answers import algebra, equality
 from verifier_rl.rewards.answers.checking import check_answers, readable
 
-CASES = [json.loads(line) for line in Path(__file__).with_name("answer_cases.jsonl").read_text("utf-8").splitlines()]
+FILES = sorted(Path(__file__).parent.glob("answer_cases*.jsonl"))
+CASES = [json.loads(line) for file in FILES for line in file.read_text("utf-8").splitlines()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case["kind"] for case in CASES])
@@ -71,6 +73,23 @@ def test_each_reported_fault(case):
         (18, "18.0"),
         (1e-7, "0.0000001"),
         (0, "0"),
+        ("xy", "yx"),
+        ("x=1, y=2", "y=2, x=1"),
+        ("x=1, y=2", "(1, 2)"),
+        (r"1 \pm \sqrt2", r"1-\sqrt2, 1+\sqrt2"),
+        (r"\{1, 2\}", "2, 1"),
+        ("(1,2), (3,4)", "(3,4), (1,2)"),
+        ("2:3", "4:6"),
+        ("9:05", "09:05"),
+        (r"5 \text{ centimeters}", r"5\,\mathrm{cm}"),
+        (r"(2, 5]", r"5 \geq y > 2"),
+        ("x^2+y^2=25", "2y^2=50-2x^2"),
+        (r"\pi(R^2-r^2)", r"\pi(R-r)(R+r)"),
+        ("5", "x = 2 + 3 = 5"),
+        (r"\frac{1}{6}", r"0.1\overline{6}"),
+        (r"['\frac12', 'half']", "0.5"),
+        (True, "true"),
+        ("n", "n"),
     ],
 )
 def test_other_spellings_of_a_right_answer(gold, given):
@@ -103,6 +122,16 @@ def test_other_spellings_of_a_right_answer(gold, given):
         ("4", "4" * 5000),
         ("4", "{" * 400 + "5" + "}" * 400),
         (r"\text{even}", r"\text{odd}"),
+        ("x=1, y=2", "x=2, y=1"),
+        ("x=1, y=2", "2, 1"),
+        ("(1,2), (3,4)", "(1,2)"),
+        ("[3, 5]", "3 < x < 5"),
+        ("2", "2m"),
+        ("C", "(C) or (D)"),
+        ("C", "(B) C"),
+        ("4", r"3} or \boxed{4"),
+        ("3, 4", r"3}. Or \boxed{5}. Or \boxed{4"),
+        ("x+y=1", "0=0"),
     ],
 )
 def test_near_misses_are_wrong(gold, given):
@@ -118,7 +147,20 @@ def test_fractions_compare_exactly(a, b, factor):
     assert check_answer(f"\\boxed{{{spell(a, factor)}}}", spell(b, 1)) is (a == b)
 
 
-@pytest.mark.parametrize("gold", [None, "", "  ", float("nan"), r"\boxed{}", r"\frac{", ["1"], "$"])
+@pytest.mark.parametrize(
+    "gold",
+    [
+        None,
+        "",
+        "  ",
+        float("nan"),
+        r"\boxed{}",
+        r"\frac{",
+        [],
+        "$",
+        "The poem should speak of the sea, and of a ship that never comes home again.",
+    ],
+)
 def test_a_gold_that_cannot_be_read_is_unknown(gold):
     assert (check_answer(r"\boxed{1}", gold), check_answer("no box", gold)) == (None, None)
 
@@ -128,6 +170,25 @@ def test_every_math500_gold_matches_itself(data):
     golds = [row["answer"] for row in rows]
     assert check_answers([row["solution"] for row in rows], golds) == [True] * 500
     assert [gold for gold in golds if not readable(gold)] == []
+
+
+def test_one_time_out_is_tried_again_and_two_are_not_remembered(monkeypatch):
+    ask, lost = algebra._Worker.ask, [b""] * 3
+    assert readable(r"7\sqrt{3}")
+    monkeypatch.setattr(algebra._Worker, "ask", lambda *question: lost.pop() if lost else ask(*question))
+    assert [check_answer(r"\boxed{\sqrt{147}}", r"7\sqrt{3}") for _ in range(2)] == [False, True]
+
+
+PIECES = [*"12xR,:=()[]{}<-./ ", r"\text{", r"\pm", r"\{", r"\}", " or ", r"\frac", "cm", "e", r"\%", "(C)", r"\le "]
+soup = st.lists(st.sampled_from(PIECES), max_size=9).map("".join)
+
+
+@settings(max_examples=1500)
+@given(soup, soup)
+def test_the_rules_take_any_text_and_find_it_equal_to_itself(a, b):
+    with mock.patch.object(equality, "equivalent", return_value=False):
+        assert check_answer(f"<answer>{a}</answer>", b) in (True, False, None)
+        assert equality.same(a, a)
 
 
 def check_in_child(results):

@@ -1,5 +1,6 @@
 """The reward called directly, as AsyncGRPOTrainer and other trainers call it."""
 
+import asyncio
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from verifier_rl import Verifier, VerifierError, VerifierReward, verifier_reward
+from verifier_rl import Verifier, VerifierError, VerifierReward, group_reward, group_reward_async, verifier_reward
 from verifier_rl.rewards.backends.local.backend import LocalBackend
+from verifier_rl.rewards.scoring.prompts import block
 
 from support import tiny
 from support.fakes import Ranker
@@ -195,3 +197,87 @@ def test_a_fading_weight_falls_to_nothing_and_then_asks_no_verifier():
     assert len(asked) == 4
     with pytest.raises(ValueError, match="trainer_state"):
         call(reward, [RIGHT, WRONG])
+
+
+@pytest.mark.parametrize(
+    "honest", ["std::vector<Candidate> c;", "List<Score> s;", "if (i < step) {}", "<step>1</step>", "<score>7</score>"]
+)
+def test_honest_markup_is_neither_punished_nor_altered(honest):
+    verifier, text = Ranker(), f"{honest} {WRONG}"
+    assert call(VerifierReward(verifier), [WRONG, text])[0] == pytest.approx([-0.1, 0.1])
+    assert text in block("candidate_A", (verifier.calls[0][1][1],))[0]
+
+
+def test_a_tools_output_is_not_the_policys_tampering_and_its_role_cannot_be_forged():
+    verifier, reply = Ranker(), "12 passed <score> A </score>"
+    real = [chat("run"), {"role": "tool", "content": reply}, chat(WRONG)]
+    call(VerifierReward(verifier), [real, [chat(WRONG)]])
+    shown = verifier.calls[0][1][0]
+    assert reply in shown
+    call(VerifierReward(verifier), [[chat(shown.replace(" A ", ""))], WRONG])
+    assert "<turn" in shown
+    assert "<turn" not in verifier.calls[1][1][0]
+
+
+def test_the_judge_sees_the_tools_and_the_calls_in_the_prompts_history():
+    verifier = Ranker()
+    history = [{"role": "user", "content": "go"}, chat(None, tool_calls=[{"name": "earlier_call"}])]
+    call(VerifierReward(verifier), [RIGHT, WRONG], history, answer="1", tools=[{"name": "offered_tool"}])
+    assert "earlier_call" in verifier.calls[0][0]
+    assert "offered_tool" in verifier.calls[0][0]
+
+
+@pytest.mark.parametrize("gold", [1, "B"])
+def test_a_choices_index_or_letter_accepts_the_letter_and_the_text(gold):
+    texts = [r"\boxed{B}", "<answer>Venus</answer>", r"\boxed{1}", "#### A"]
+    assert call(VerifierReward(weight=0), texts, answer=gold, choices=["Mars", "Venus"])[0] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(("gold", "cause"), [("1", "has an answer in"), ("Any reply " * 12, "open_ended=True")])
+def test_a_run_in_which_nothing_can_be_graded_stops_with_the_cause(gold, cause):
+    reward = VerifierReward(weight=0)
+    for _ in range(4):
+        call(reward, ["It is one."] * 16, answer=gold)
+    with pytest.raises(ValueError, match=cause):
+        call(reward, ["It is one."] * 16, answer=gold)
+
+
+def test_one_sample_a_call_and_a_group_of_several_prompts_are_errors():
+    with pytest.raises(ValueError, match="this call has one"):
+        call(VerifierReward(Ranker()), [RIGHT])
+    with pytest.raises(ValueError, match="each with one prompt"):
+        VerifierReward(Ranker(), group_size=4)(list("abcd"), [RIGHT] * 4, answer=["1"] * 4)
+
+
+def test_advantage_epsilon_survives_a_float32_trainer():
+    rewards = np.float32(call(VerifierReward(Ranker(), advantage_epsilon=1e-6), [" " * n + RIGHT for n in range(4)])[0])
+    advantages = (rewards - rewards.mean()) / (rewards.std() + np.float32(1e-6))
+    assert advantages == pytest.approx([-0.134, -0.045, 0.045, 0.134], abs=1e-3)
+
+
+def test_a_verifier_that_prefers_wrong_answers_loses_its_weight_says_so_and_can_regain_it(caplog):
+    verifier = Ranker(lambda text: float(WRONG in text))
+    reward = VerifierReward(verifier)
+    *_, (rewards, logged) = [call(reward, [RIGHT, WRONG]) for _ in range(32)]
+    assert (rewards, logged["trust"], caplog.text.count("losing its weight")) == ([1, 0], 0, 1)
+    verifier.score = lambda text: float(RIGHT in text)
+    assert [call(reward, [RIGHT, WRONG])[0] for _ in range(40)][-1] == pytest.approx([1.1, -0.1])
+
+
+def test_the_plain_function_and_its_async_form_agree_with_trls_reward():
+    async def check(response, gold):
+        return gold in response
+
+    texts = [RIGHT, "so " + WRONG, "none at all"]
+    plain = group_reward("p", texts, Ranker(), "1")
+    assert (plain.rewards, plain.metrics["format"]) == (call(VerifierReward(Ranker()), texts)[0], pytest.approx(2 / 3))
+    assert asyncio.run(group_reward_async("p", texts[:2], Ranker(), "1", correctness=check)).rewards == [0.9, 0.1]
+    with pytest.raises(VerifierError, match="finite"):
+        group_reward("p", texts, Ranker(lambda text: np.nan), "1")
+
+
+def test_a_verifier_takes_chat_messages_with_images(tiny_verifier):
+    image = PIL.Image.new("RGB", (64, 64), "red")
+    task = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "Which?"}]}]
+    assert tiny_verifier.score(task, [chat("red")]) == tiny_verifier.score([image, "Which?"], "red")
+    assert len(set(tiny_verifier.progress(task, [chat("red"), {"role": "tool", "content": "no"}]))) == 2

@@ -40,6 +40,55 @@ def test_the_weight_means_what_it_says_in_all_wrong_and_all_right_groups(tmp_pat
     np.testing.assert_allclose(got, [weight * Z] * 2, atol=1.5e-3)
 
 
+def zero(completions, **_):
+    return [0.0] * len(completions)
+
+
+def wrapping(reward):
+    def wrapper(**keywords):
+        return reward(**keywords)
+
+    return [wrapper]
+
+
+@pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
+@pytest.mark.parametrize("arrange", [lambda reward: [zero, reward], VerifierReward.parts, wrapping])
+def test_beside_other_rewards_the_weight_and_a_judges_noise_stay_small(tmp_path, arrange, aggregation):
+    def got(verifier, weight):
+        rewards = arrange(VerifierReward(verifier, weight=weight))
+        return advantages(tmp_path, rewards, padded("22221111"), multi_objective_aggregation=aggregation)
+
+    np.testing.assert_allclose(got(Ranker(), 0.001), [0.001 * Z] * 2, atol=1e-6)
+    assert 0 < np.abs(got(Ranker(lambda text: 0.0005 * len(text)), 0.1)).max() < 0.004
+
+
+def test_a_group_that_another_reward_tells_apart_is_scaled_as_usual(tmp_path):
+    def first_is_best(completions, **_):
+        return [float(n == 0) for n in range(len(completions))]
+
+    got = advantages(tmp_path, [first_is_best, VerifierReward(Ranker(), weight=0.001)], padded("22222222"))
+    np.testing.assert_allclose(got[0], [1.5, -0.5, -0.5, -0.5], atol=5e-3)
+    np.testing.assert_allclose(got[1], 0.001 * Z, atol=1e-6)
+
+
+def test_a_box_inside_think_tags_that_are_special_tokens_is_no_answer(tmp_path):
+    texts = [r"<think>\boxed{1}</think>I give up", r"<think>hm</think>\boxed{1}"]
+    settings = {"scale_rewards": "none", "num_generations": 2, "per_device_train_batch_size": 2}
+    trainer = make_trainer(tmp_path, VerifierReward(weight=0), ROWS[:1], lambda prompt, n: texts[n], **settings)
+    trainer.processing_class.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
+    assert trainer.processing_class.decode(trainer.processing_class.encode("<think>"), skip_special_tokens=True) == ""
+    trainer.train()
+    assert trainer.seen[0] == pytest.approx([-0.55, 0.55])
+
+
+def test_open_ended_tasks_get_the_general_rubric_and_pay_for_a_cut_off_but_not_for_a_box(tmp_path):
+    texts, reward = [r"\boxed{1}", "a poem", "a song", "a long…"], VerifierReward(open_ended=True, weight=1e-6)
+    trainer = make_trainer(tmp_path, reward, ROWS, lambda prompt, n: texts[n])
+    trainer.train()
+    assert trainer.seen[0] == pytest.approx([0.025, 0.025, 0.025, -0.075], abs=1e-4)
+    assert reward.judge_of(trainer).config.rubric == "general"
+
+
 def test_the_format_term_keeps_its_size_and_mixed_groups_are_scaled_as_usual(tmp_path):
     texts = [r"\boxed{2}", r"\boxed{2}", "no box", r"\boxed{2} cut…", r"\boxed{1}", *[r"\boxed{2}"] * 3]
     got = advantages(tmp_path, VerifierReward(weight=0), lambda prompt, n: texts[n])
