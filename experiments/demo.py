@@ -31,7 +31,7 @@ def run_demo(out: Path, steps: int) -> None:
     config = override(cast(RobotRun, load_preset("metaworld").run), short)
     make_env, out = env_maker(config), out.resolve()
     print(f"1/3 Fitting {config.verifier.model} on {config.fit_rollouts} videos of Meta-World's {config.task}")
-    verifier = cast(Verifier, build_verifier(config, make_env, out / "fitted", out)[0])
+    verifier = cast(Verifier, build_verifier(config, make_env, out / "fitted", out))
     print(f"2/3 Auditing it on {_AUDIT_ROLLOUTS} new rollouts")
     with make_env() as env:
         report = audit_verifier(verifier, scripted_rollouts(env, _AUDIT_ROLLOUTS, _AUDIT_SEEDS, config.frames), out)

@@ -44,6 +44,8 @@ class Supervisor(BaseCallback):
         if self.asked_to_stop:
             raise SystemExit(128 + number)
         self.asked_to_stop = True
+        if queue := getattr(getattr(vars(self).get("model"), "replay_buffer", None), "queue", None):
+            queue.hurried = True
 
     def _on_rollout_start(self) -> None:
         if self.asked_to_stop:

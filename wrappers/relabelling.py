@@ -34,6 +34,7 @@ _SECOND_CHANCES = 2
 _FIRST_FAILURES = 3
 """Failed episodes that stop a run whose verifier has never worked."""
 _RECENT = 100
+_POLL_SECONDS = 0.5
 _CHECK_INTERVAL = 50
 """Scored episodes between two looks at whether failures score like successes."""
 
@@ -92,6 +93,8 @@ class RelabelQueue[T]:
         """The trainer's discount, which replaces the wrapper's."""
         self.relabel: Callable[[Sequence[Rollout], ProgressVerifier, ShapingConfig], Results] = relabel
         """What the background thread calls on each batch."""
+        self.hurried = False
+        """Set it, as from a signal's handler, and nothing waits for the verifier any more."""
         self.scored = self.imputed = self.retries = 0
         self.last_error: VerifierError | None = None
         self._waiting: list[_Job[T]] = []
@@ -141,7 +144,10 @@ class RelabelQueue[T]:
             backlog = len(self._waiting) + len(self._running)
             if not (wait or self.repeatable or backlog > self.max_pending or future.done()):
                 break
-            wait_for([future])
+            while not (future.done() or self.hurried):
+                wait_for([future], _POLL_SECONDS)
+            if not future.done():
+                break
             ready += self._finish(future)
         if wait and self._failed and self._recent and self._specs:
             ready += self._impute_hopeless(verifier_works=False)
@@ -220,7 +226,7 @@ class RelabelQueue[T]:
         results = self.relabel(rollouts, verifier, shaping)
         for _ in range(_TRIES - 1):
             again = [index for index, result in enumerate(results) if isinstance(result, VerifierError)]
-            if not again:
+            if not again or any(isinstance(result, FatalVerifierError) for result in results):
                 break
             self.retries += len(again)
             retried = self.relabel([rollouts[index] for index in again], verifier, shaping)

@@ -18,6 +18,7 @@ from verifier_rl.experiments.compare.report import write_report
 from verifier_rl.experiments.compare.summary import Summary
 from verifier_rl.experiments.compare.workers import Job, run_locally, run_on_slurm
 from verifier_rl.experiments.runs import Correctness, MakeEnv, MakeLearner, records, train
+from verifier_rl.experiments.runs.inputs import describe_inputs
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.rewards.protocols import ProgressVerifier, RankingVerifier
 from verifier_rl.rewards.storage import read_json, write_json
@@ -90,7 +91,7 @@ def compare(
     if workers is None:
         workers = 1 if shutil.which("nvidia-smi") else os.process_cpu_count() or 1
     check_int("workers", workers, 1)
-    _extend_plan(out, plan, config, unused, arms, seeds)
+    _extend_plan(out, plan, config, describe_inputs(config, make_env, verifier, task), unused, arms, seeds)
     unfinished = [job for job in jobs if not records.is_complete(job.folder)]
     for job in unfinished:
         job.folder.mkdir(parents=True, exist_ok=True)
@@ -130,11 +131,18 @@ def _stored_plan(out: Path) -> dict[str, Any] | None:
 
 
 def _extend_plan(
-    out: Path, plan: dict[str, Any] | None, config: Run, unused: list[str], arms: Sequence[str], seeds: Sequence[int]
+    out: Path,
+    plan: dict[str, Any] | None,
+    config: Run,
+    inputs: dict[str, object],
+    unused: list[str],
+    arms: Sequence[str],
+    seeds: Sequence[int],
 ) -> None:
     """A folder may gain arms and seeds, but never other settings."""
-    plan = plan or {"format_version": FORMAT_VERSION, "config": records.plain(config, unused), "runs": {}}
-    records.refuse_other_settings(out, plan["config"], records.plain(config))
+    settings = records.plain(config, unused) | {"inputs": inputs}
+    plan = plan or {"format_version": FORMAT_VERSION, "config": settings, "runs": {}}
+    records.refuse_other_settings(out, plan["config"], records.plain(config) | settings)
     for arm in arms:
         plan["runs"][arm] = sorted({*plan["runs"].get(arm, ()), *seeds})
     write_json(out / PLAN, plan)

@@ -9,7 +9,7 @@ import gymnasium as gym
 
 from verifier_rl.configs.presets import Run
 from verifier_rl.configs.robot import RobotRun
-from verifier_rl.experiments.runs.records import Record
+from verifier_rl.experiments.runs.records import Record, only_writer
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.rewards.protocols import ProgressVerifier, RankingVerifier
 from verifier_rl.wrappers.dsrl import FlowPolicy
@@ -57,9 +57,11 @@ def train(
             from verifier_rl.experiments.runs.robot.train import train_robot
 
         parts = RobotParts(make_env, policy, cast(ProgressVerifier | None, verifier), task, success, learner)
-        return train_robot(config, Path(out), parts, shared)
+        with only_writer(Path(out)):
+            return train_robot(config, Path(out), parts, shared)
     if any(part is not None for part in (make_env, policy, task, success, learner)):
         raise TypeError("A GRPO run takes no `make_env`, `policy`, `task`, `success` or `learner`")
     from verifier_rl.experiments.runs.grpo.train import train_grpo
 
-    return train_grpo(config, Path(out), cast(RankingVerifier | None, verifier), correctness, shared)
+    with only_writer(Path(out)):
+        return train_grpo(config, Path(out), cast(RankingVerifier | None, verifier), correctness, shared)

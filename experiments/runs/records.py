@@ -1,14 +1,18 @@
 """The record that each run keeps in its folder."""
 
 import json
+import os
 import platform
+import shutil
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
+
+from filelock import FileLock, Timeout
 
 from verifier_rl.configs.presets import Run
 from verifier_rl.configs.robot import RobotRun
@@ -20,6 +24,10 @@ RECORD = "run.json"
 SAMPLE = "sample.npz"
 """A rollout of the final policy. Its curve is in the record."""
 _PACKAGES = ("gymnasium", "hf-libero", "mujoco", "stable-baselines3", "torch", "transformers", "trl", "verifier-rl")
+_FREE = {"loggers"} | {
+    f"verifier.{name}"
+    for name in ("timeout", "retries", "concurrency", "batch_tokens", "device", "cache", "max_cost", "key_variable")
+}
 
 type Record = dict[str, Any]
 """What `run.json` holds. Robot and GRPO runs each add keys of their own."""
@@ -35,12 +43,12 @@ class Stretch(TypedDict):
 class RunRecord:
     """A run's `run.json`. A folder that holds a run with the same settings is resumed, and any other is refused."""
 
-    def __init__(self, folder: Path, config: Run, unused: Collection[str] = ()) -> None:
+    def __init__(self, folder: Path, config: Run, inputs: Mapping[str, object], unused: Collection[str] = ()) -> None:
         self.path = folder / RECORD
-        settings = plain(config)
+        settings = plain(config) | {"inputs": inputs}
         self.data: Record = {
             "format_version": FORMAT_VERSION,
-            "config": plain(config, unused),
+            "config": plain(config, unused) | {"inputs": inputs},
             "versions": _versions(),
             "verifier": None,
             "complete": False,
@@ -53,7 +61,12 @@ class RunRecord:
             refuse_other_settings(folder, self.data["config"], settings)
         self.data["stretches"] = stretches(self.data)
         self._began = time.monotonic() - self.data["seconds"]
-        self._usage_before = self.data["usage"]
+        self._usage_before = dict(self.data["usage"])
+
+    def carry_cost(self, verifier: object) -> None:
+        """Count what earlier stretches spent against the verifier's cap."""
+        if isinstance(verifier, Verifier) and verifier.usage.cost < self._usage_before.get("cost", 0):
+            verifier.usage.cost += self._usage_before.pop("cost")
 
     def begin_stretch(self, step: int) -> None:
         """Note which packages train from this step on. A stretch that left no checkpoint is forgotten."""
@@ -72,6 +85,26 @@ class RunRecord:
         elif verifier is not None:
             self.data["verifier"] = {"model": type(verifier).__name__}
         write_json(self.path, self.data)
+
+
+@contextmanager
+def only_writer(folder: Path) -> Iterator[None]:
+    """Refuse a second process in a run's folder, and clear what a killed one left. Further ranks take no lock."""
+    if os.environ.get("RANK", "0") != "0":
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / ".run.lock").acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"Another process is training in {folder}. Stop it, or choose another folder.") from None
+    with held:
+        for partial in folder.glob(".*.partial"):
+            if partial.is_dir():
+                shutil.rmtree(partial)
+            else:
+                partial.unlink()
+        yield
 
 
 def read_record(folder: Path) -> Record:
@@ -130,8 +163,15 @@ def _differences(stored: Mapping[str, object], wanted: Mapping[str, object], pre
         new = wanted.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _differences(old, new, f"{prefix}{name}.")
-        elif old != new:
+        elif old != new and not _is_free(f"{prefix}{name}", old, new):
             yield f"{prefix}{name} was {old!r}, not {new!r}"
+
+
+def _is_free(setting: str, old: object, new: object) -> bool:
+    """Whether the change leaves the experiment the same."""
+    if setting in ("verifier.base_url", "verifier.analyst_url"):
+        return old is not None and new is not None
+    return setting in _FREE
 
 
 def _versions() -> dict[str, str]:

@@ -33,7 +33,7 @@ def split_unit(answer: str) -> tuple[str, set[str]]:
     words = re.sub(r"\^\{?[23]\}?", "", words).strip().lower()
     if not match or not words or _CHANGES_THE_VALUE.search(words) or re.search(r"\d", words):
         return _DEGREES.sub("", answer), set()
-    value, unit = _DEGREES.sub("", match[1].strip()), set()
+    value, unit = _DEGREES.sub("", match[1].strip()), set[str]()
     for word in re.findall("[a-z]+", words):
         word = word if len(word) == 1 else word.removesuffix("s")
         if word in _SCALES:

@@ -14,7 +14,7 @@ import numpy as np
 
 from verifier_rl.rewards.backends.base import Backend, Memory, Sampling, close_backend
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
-from verifier_rl.rewards.scoring.evidence import Floats, digest
+from verifier_rl.rewards.scoring.evidence import Floats, digests
 from verifier_rl.rewards.scoring.letters import read_scores
 from verifier_rl.rewards.scoring.prompts import Query
 
@@ -92,10 +92,8 @@ class CachedBackend:
     ) -> list[Any]:
         identity = json.dumps(self.identity, sort_keys=True)
         keys = [
-            hashlib.sha256(
-                repr((identity, extra, q.levels, q.reply(), q.question(), digest(q.evidence()))).encode()
-            ).digest()
-            for q, extra in zip(queries, settings, strict=True)
+            hashlib.sha256(repr((identity, extra, q.levels, q.reply(), q.question(), evidence)).encode()).digest()
+            for q, extra, evidence in zip(queries, settings, digests(q.evidence() for q in queries), strict=True)
         ]
         with self._connection() as database:
             rows = [database.execute("SELECT value FROM entries WHERE key = ?", (key,)).fetchone() for key in keys]
@@ -118,6 +116,8 @@ class CachedBackend:
         try:
             with closing(sqlite3.connect(self.path, timeout=60)) as database:
                 yield database
+        except sqlite3.OperationalError as error:  # Such as a full disk. The file is sound.
+            raise FatalVerifierError(f"The cache {self.path} cannot be used: {error}") from error
         except (sqlite3.Error, json.JSONDecodeError) as error:
             raise FatalVerifierError(
                 f"The cache {self.path} cannot be used: {error}. Move it away to start a new one."

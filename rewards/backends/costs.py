@@ -23,6 +23,11 @@ def rough_tokens(query: Query) -> int:
     return _TEMPLATE_TOKENS + round(sum(sizes))
 
 
+def sdk_retries(config: VerifierConfig) -> int:
+    """None under a spending cap: a try that timed out may be billed, so each must pass the `Meter`."""
+    return config.retries if config.max_cost is None else 0
+
+
 class Meter:
     """Adds each request to a `Usage`, and holds the cost below `max_cost`. Threads may share it."""
 

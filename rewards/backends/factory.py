@@ -14,8 +14,18 @@ from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.scoring.prompts import Query
 
 _GEMINI = "gemini:"
-_MODEL_ONLY = ("base_url", "api", "key_variable", "extra_body")
-_MODEL_AND_ANALYST = ("device", "dtype", "compile", "batch_tokens", "concurrency", "timeout", "retries", "max_cost")
+_MODEL_ONLY = ("base_url", "api", "key_variable")
+_MODEL_AND_ANALYST = (
+    "extra_body",
+    "device",
+    "dtype",
+    "compile",
+    "batch_tokens",
+    "concurrency",
+    "timeout",
+    "retries",
+    "max_cost",
+)
 _ANALYST_ONLY = ("analyst_url", "analyst_key_variable")
 LOADING_SETTINGS = frozenset({*_MODEL_ONLY, *_MODEL_AND_ANALYST, *_ANALYST_ONLY, "analyst", "cache", "prices"})
 """The settings that a back end is built with. The others only say how it is asked."""
@@ -70,7 +80,9 @@ def _with_analyst(backend: Backend, config: VerifierConfig) -> Backend:
         base_url=config.analyst_url,
         key_variable=config.analyst_key_variable,
         api="auto",
-        extra_body=None,
+        extra_body=config.extra_body if config.analyst_url else None,
+        analyst=None,
+        analyst_url=None,
     )
     return TwoStageBackend(without_analyst(backend), _open_model(settings, None, backend.usage), source)
 
@@ -87,7 +99,7 @@ def _open_model(config: VerifierConfig, api_key: str | None, usage: Usage) -> Ba
     if config.model is None:
         raise VerifierError("This verifier was built on a live model, so another process cannot load it")
     on_openai_api = config.base_url is not None and not config.model.startswith(_GEMINI)
-    if not on_openai_api and (unused := _changed(config, ("api", "extra_body"))):
+    if not on_openai_api and (unused := _changed(config, ["api"] if config.analyst_url else ["api", "extra_body"])):
         warnings.warn(
             f"{config.model} is not on an OpenAI-compatible base_url, so it ignores {' and '.join(unused)}",
             stacklevel=1,

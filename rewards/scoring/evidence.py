@@ -1,8 +1,10 @@
 """What a verifier is shown: text and images, as immutable values that compare by content."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -85,10 +87,29 @@ def digest(*contents: Content) -> int:
     state = hashlib.blake2b(digest_size=16)
     for content in contents:
         for part in content:
-            kind, data = ("text", part.encode()) if isinstance(part, str) else (part.width, part.data)
-            state.update(f"{kind}:{len(data)}:".encode() + data)
+            state.update(_serialised(part))
         state.update(b";")
     return int.from_bytes(state.digest())
+
+
+def digests(contents: Iterable[Content]) -> Iterator[int]:
+    """The `digest` of each. The start that one shares with the one before, as a curve's prompts do, is hashed once."""
+    previous: Content = ()
+    states = [hashlib.blake2b(digest_size=16)]
+    for content in contents:
+        shared = sum(1 for _ in takewhile(bool, map(operator.eq, previous, content, strict=False)))
+        del states[shared + 1 :]
+        for part in content[shared:]:
+            states.append(states[-1].copy())
+            states[-1].update(_serialised(part))
+        previous, whole = content, states[-1].copy()
+        whole.update(b";")
+        yield int.from_bytes(whole.digest())
+
+
+def _serialised(part: Part) -> bytes:
+    kind, data = ("text", part.encode()) if isinstance(part, str) else (part.width, part.data)
+    return f"{kind}:{len(data)}:".encode() + data
 
 
 def _as_part(value: object, name: str, image_size: int) -> Part:

@@ -150,6 +150,8 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, status, reply, fault):
         if isinstance(fault, int):
             self.reply(fault, {"error": {"message": "try later", "code": fault}}, **{"Retry-After": "0.01"})
+        elif isinstance(fault, tuple):
+            self.reply(*fault)
         elif fault == "drop":
             self.close_connection = True
         elif fault == "no logprobs":

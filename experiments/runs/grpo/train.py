@@ -7,6 +7,7 @@ from typing import Any
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.experiments.runs import Correctness
 from verifier_rl.experiments.runs.grpo.setup import base_policy, build_verifier, problem_sets
+from verifier_rl.experiments.runs.inputs import describe_inputs
 from verifier_rl.experiments.runs.records import Record, RunRecord
 from verifier_rl.rewards.errors import needs_extra
 from verifier_rl.rewards.groups.transcripts import read_completion, read_prompt, text_of
@@ -32,7 +33,7 @@ def train_grpo(
     shared: Path | None = None,
 ) -> Record:
     """Train, or resume what `out` holds, and return the run's record."""
-    record = RunRecord(out, config)
+    record = RunRecord(out, config, describe_inputs(config, None, verifier, None))
     if record.data["complete"]:
         return record.data
     training, testing = problem_sets(config)
@@ -40,6 +41,7 @@ def train_grpo(
     with accelerate.PartialState().main_process_first():
         policy = base_policy(config, shared or out)
         verifier, fit_steps = build_verifier(config, training, out / "verifier", verifier)
+    record.carry_cost(verifier)
     reward = VerifierReward(verifier, correctness=correctness, self_judge=config.verifier, **vars(config.reward))
     transformers.set_seed(config.seed)
     adapter = None

@@ -17,7 +17,8 @@ from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.compare.layout import PLAN
 from verifier_rl.experiments.reporting.filmstrip import over_progress
 from verifier_rl.experiments.runs.records import RECORD, read_record
-from verifier_rl.experiments.runs.robot.learner import CHECKPOINT, open_learner
+from verifier_rl.experiments.runs.robot.checkpoint import CHECKPOINT
+from verifier_rl.experiments.runs.robot.learner import open_learner
 from verifier_rl.experiments.runs.robot.setup import Env, MakeEnv, MakeLearner, RobotParts, RobotSetup
 from verifier_rl.rewards.data.video import write_video
 from verifier_rl.rewards.errors import unwrap
@@ -137,7 +138,7 @@ def _settings(folder: Path, parts: RobotParts) -> RobotRun:
     for setting, part in {"env": "make_env", "chunk": "policy", "verifier": "verifier", "record": "learner"}.items():
         if setting not in stored and getattr(parts, part) is None:
             raise ValueError(f"{folder} was trained with your own {part}. Pass it again: evaluate(run, {part}=...)")
-    return override(RobotRun(), stored)
+    return override(RobotRun(), {name: value for name, value in stored.items() if name != "inputs"})
 
 
 def _with_progress(film: Rollout, verifier: ProgressVerifier | None) -> list[Frame]:

@@ -1,7 +1,5 @@
 """The learner of a robot run, and its checkpoint."""
 
-import io
-import pickle
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -13,15 +11,13 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from verifier_rl.configs.robot import RobotRun
+from verifier_rl.experiments.runs.robot.checkpoint import CHECKPOINT, read_checkpoint, restore_model, write_checkpoint
 from verifier_rl.experiments.runs.robot.setup import RobotSetup
-from verifier_rl.rewards.storage import check_version, replacing
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.dsrl_sac import DsrlSAC
 from verifier_rl.trainers.sac import EnsembleSAC
 from verifier_rl.trainers.vec_progress import VecProgressReward
 
-FORMAT_VERSION = 1
-CHECKPOINT = "checkpoint.pkl"
 _LONGEST_EPISODE = 500
 
 
@@ -36,15 +32,13 @@ class Evaluation(TypedDict):
 
 def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) -> tuple[BaseAlgorithm, list[Evaluation]]:
     """The trainer and its evaluations so far, from the checkpoint if there is one."""
-    model, curve = _new_learner(config, setup, env), []
-    shaped = unwrap_vec_wrapper(env, VecProgressReward)
-    if (out / CHECKPOINT).exists():
-        with (out / CHECKPOINT).open("rb") as file:
-            saved = pickle.load(file)
-        check_version(out / CHECKPOINT, saved["format_version"], FORMAT_VERSION)
-        # Release 0.1.0 trained a user's env by stock SAC, and named no learner.
-        stock = "learner" not in saved and setup.own_env and not setup.policy
-        model, curve = (SAC if stock else type(model)).load(io.BytesIO(saved["model"]), env), saved["curve"]
+    saved, curve = read_checkpoint(out) if (out / CHECKPOINT).exists() else None, []
+    # Release 0.1.0 trained a user's env by stock SAC.
+    stock = saved is not None and saved.get("stock", setup.own_env and not setup.policy)
+    model, shaped = _new_learner(config, setup, env, stock), unwrap_vec_wrapper(env, VecProgressReward)
+    if saved is not None:
+        restore_model(model, saved["model"])
+        curve = saved["curve"]
         if isinstance(model, OffPolicyAlgorithm):
             model.replay_buffer, saved["buffer"].device = saved["buffer"], model.device
         if isinstance(saved["buffer"], HerReplayBuffer):
@@ -53,14 +47,14 @@ def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) ->
         if isinstance(shaped, VecProgressReward):
             shaped.shaper.live.refit = saved["refit"]
         # The same seed would replay the first episodes.
-        model.set_random_seed(config.seed + 1000 * model.num_timesteps)
+        model.set_random_seed((config.seed + 1000 * model.num_timesteps) % 2**31)
     if isinstance(shaped, VecProgressReward):
         live = shaped.shaper.live
         live.shaping = replace(live.shaping, gamma=vars(model)["gamma"], frames=config.frames)
     return model, curve
 
 
-def _new_learner(config: RobotRun, setup: RobotSetup, env: VecEnv) -> BaseAlgorithm:
+def _new_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, stock: bool) -> BaseAlgorithm:
     # Env n is seeded with seed + n, so runs' seeds are kept apart.
     seed = 1000 * config.seed
     if setup.learner is not None:
@@ -78,21 +72,16 @@ def _new_learner(config: RobotRun, setup: RobotSetup, env: VecEnv) -> BaseAlgori
             "replay_buffer_class": RelabelingReplayBuffer,
             "replay_buffer_kwargs": {"repeatable": config.repeatable, "refit": config.refit},
         }
-    kind = DsrlSAC if setup.policy else EnsembleSAC
-    return kind.build(env, config.sac, config.sac.discount**setup.chunk, **settings)
+    sac, gamma = config.sac, config.sac.discount**setup.chunk
+    if not stock:
+        return (DsrlSAC if setup.policy else EnsembleSAC).build(env, sac, gamma, **settings)
+    settings |= {"learning_starts": sac.warmup, "gradient_steps": sac.updates * config.envs, "n_steps": sac.n_steps}
+    networks = "MultiInputPolicy" if hasattr(env.observation_space, "spaces") else "MlpPolicy"
+    return SAC(networks, env, batch_size=sac.batch_size, gamma=gamma, **settings)
 
 
 def save_checkpoint(model: BaseAlgorithm, curve: list[Evaluation], out: Path) -> None:
-    """One file, so that the model, the buffer with its pending episodes, and the curve always belong together."""
-    model.save(weights := io.BytesIO())
+    """With the evaluations so far, and a per-step reward's refit."""
     shaped = model.env and unwrap_vec_wrapper(model.env, VecProgressReward)
-    saved = {
-        "format_version": FORMAT_VERSION,
-        "model": weights.getvalue(),
-        "learner": type(model).__name__,
-        "buffer": getattr(model, "replay_buffer", None),
-        "refit": shaped.shaper.live.refit if isinstance(shaped, VecProgressReward) else None,
-        "curve": curve,
-    }
-    with replacing(out / CHECKPOINT) as partial_path, partial_path.open("wb") as file:
-        pickle.dump(saved, file, protocol=5)
+    refit = shaped.shaper.live.refit if isinstance(shaped, VecProgressReward) else None
+    write_checkpoint(out, model, curve=curve, refit=refit, stock=type(model) is SAC)

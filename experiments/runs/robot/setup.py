@@ -1,6 +1,5 @@
 """Build the env, the base policy and the verifier that a robot run's settings name."""
 
-import json
 import shutil
 import signal
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.runs.controls import Clock, HandWrittenReward, Oracle, StateFrames
 from verifier_rl.rewards.progress.framewise import framewise_backend
 from verifier_rl.rewards.protocols import ProgressVerifier
-from verifier_rl.rewards.storage import cached, replacing, write_json
+from verifier_rl.rewards.storage import cached, replacing
 from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.vec_dsrl import VecDSRL
 from verifier_rl.trainers.vec_progress import VecProgressReward
@@ -39,8 +38,6 @@ _DECIDE_THE_FIT = (
     *("env", "suite", "task", "camera", "vary", "episode_steps", "image_size"),
     *("fit_rollouts", "fit_layers", "seed", "verifier"),
 )
-_STEPS = "steps.json"
-"""Beside a verifier that a run fitted: the env steps of its rollouts."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ class RobotSetup:
 
     Attributes:
         chunk: The env steps in one step of the learner.
-        fit_steps: The env steps that the verifier's fit took, if this run has just got it.
+        fit_steps: The env steps that the verifier's fit took, if its folder says.
     """
 
     def __init__(self, config: RobotRun, parts: RobotParts, out: Path, shared: Path) -> None:
@@ -93,8 +90,8 @@ class RobotSetup:
         self.verifier, self.fit_steps = parts.verifier, 0
         if self.verifier is None or config.reward != "verifier":
             fitted_in = out if self.own_env else shared  # The settings do not tell one user's env from another.
-            self.verifier, self.fit_steps = build_verifier(config, self.make_env, out / "verifier", fitted_in)
-        elif isinstance(self.verifier, Verifier) and (backend := framewise_backend(self.verifier)):
+            self.verifier = build_verifier(config, self.make_env, out / "verifier", fitted_in)
+        if isinstance(self.verifier, Verifier) and (backend := framewise_backend(self.verifier)):
             self.fit_steps = backend.manifest.env_steps
 
     def envs(self, count: int, rollouts: Path | None = None, *, filmed: bool = True) -> VecEnv:
@@ -145,26 +142,23 @@ def base_policy(config: RobotRun, shared: Path) -> FlowPolicy:
     return SmallFlowPolicy.load(cached(shared / "policy.safetensors", settings, clone))
 
 
-def build_verifier(
-    config: RobotRun, make_env: MakeEnv, folder: Path, shared: Path
-) -> tuple[ProgressVerifier | None, int]:
-    """The verifier, and the env steps of its fit if `folder` did not hold it yet. One seed's arms share a fit."""
+def build_verifier(config: RobotRun, make_env: MakeEnv, folder: Path, shared: Path) -> ProgressVerifier | None:
+    """The run's verifier. One that it fits is kept in `folder`, and one seed's arms share a fit."""
     if config.reward != "verifier":
         controls: dict[str, ProgressVerifier] = {"clock": Clock(), "oracle": Oracle()}
-        return controls.get(config.reward), 0
+        return controls.get(config.reward)
     from verifier_rl.rewards.backends.fitted.folder import MANIFEST
 
-    settings, steps = config.verifier, 0
+    settings = config.verifier
     if config.fit_rollouts and not Path(settings.model or "", MANIFEST).exists():
         if not (folder / MANIFEST).exists():
             alike = [getattr(config, name) for name in _DECIDE_THE_FIT]
             source = cached(shared / "fits/fit", alike, partial(_fit, config, make_env))
-            steps = json.loads((source / _STEPS).read_text())
             shutil.rmtree(folder, ignore_errors=True)
             with replacing(folder) as copy:
-                shutil.copytree(source, copy, ignore=shutil.ignore_patterns(_STEPS))
+                shutil.copytree(source, copy)
         settings = replace(settings, model=str(folder))
-    return Verifier.from_config(settings), steps
+    return Verifier.from_config(settings)
 
 
 def _fit(config: RobotRun, make_env: MakeEnv, folder: Path) -> None:
@@ -176,7 +170,6 @@ def _fit(config: RobotRun, make_env: MakeEnv, folder: Path) -> None:
     fit = FitConfig(layers=config.fit_layers, seed=config.seed, device=settings.device, dtype=settings.dtype)
     with replacing(folder) as partial_folder:
         fit_verifier(rollouts, settings.model or "", partial_folder, fit)
-        write_json(partial_folder / _STEPS, sum(len(rollout.env_rewards) for rollout in rollouts))
 
 
 def _wrapped_env(
@@ -209,6 +202,7 @@ def _described_env(make: MakeEnv, task: str | None, success: Success | None, lim
 
 
 def _in_worker(make: MakeEnv) -> Env:
-    """Ctrl-C reaches the whole process group, and the workers must finish the step before the checkpoint."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """A stop signal may reach the whole process group, and the workers must last until the checkpoint."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     return make()

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 from tqdm import tqdm
 
 from verifier_rl.configs.robot import RobotRun
+from verifier_rl.experiments.runs.inputs import describe_inputs
 from verifier_rl.experiments.runs.records import SAMPLE, Record, RunRecord, as_begun, plain, stored_settings
 from verifier_rl.experiments.runs.robot.checks import check_parts
 from verifier_rl.experiments.runs.robot.demonstrations import store_demonstrations
@@ -29,11 +30,14 @@ from verifier_rl.wrappers.step_info import KEY
 def train_robot(config: RobotRun, out: Path, parts: RobotParts = RobotParts(), shared: Path | None = None) -> Record:
     """Train, or resume what `out` holds, and return the run's record."""
     config = as_begun(config, stored_settings(out))
-    record = RunRecord(out, config, parts.unused_settings(config))
+    record = RunRecord(
+        out, config, describe_inputs(config, parts.make_env, parts.verifier, parts.task), parts.unused_settings(config)
+    )
     if record.data["complete"]:
         return record.data
     check_parts(config, parts)
     setup = RobotSetup(config, parts, out, shared or out)
+    record.carry_cost(setup.verifier)
     record.save(setup.verifier, fit_steps=setup.fit_steps or record.data.get("fit_steps", 0))
     with ExitStack() as stack:
         training = stack.enter_context(closing(setup.envs(config.envs, out / "rollouts" if config.record else None)))
@@ -56,6 +60,8 @@ def train_robot(config: RobotRun, out: Path, parts: RobotParts = RobotParts(), s
                     model.learn(remaining, [supervisor, LogVerifierHealth()], reset_num_timesteps=False)
                 if step == config.steps:
                     _score_the_rest(buffer)
+                if supervisor.asked_to_stop:
+                    raise KeyboardInterrupt
             except KeyboardInterrupt, VerifierError:
                 save_checkpoint(model, curve, out)
                 record.save(setup.verifier)

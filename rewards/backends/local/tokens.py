@@ -19,6 +19,7 @@ from verifier_rl.rewards.scoring.letters import level_of
 from verifier_rl.rewards.scoring.prompts import Query
 
 _PLACEHOLDER = "VERIFIER_RL_CONTENT"
+_REPLY = "VERIFIER_RL_REPLY"
 
 
 class PromptTokens:
@@ -35,7 +36,7 @@ class PromptTokens:
         self._opening = opening.rstrip(" ")
         self._first_space = opening.removeprefix(self._opening)
         self._closing = closing.rstrip(" ")
-        self._reply_space = "" if closing.endswith("\n") else " "
+        self._reply_space = closing.removeprefix(self._closing)
 
     def evidence(self, query: Query) -> list[Piece]:
         """The start of the prompt: the chat's opening, the guidance, the task, and the candidates or steps."""
@@ -83,17 +84,23 @@ def _pieces_from(spec: dict[str, Any], kind: str) -> Callable[[str], Piece]:
 
 
 def _chat_format(processor: Processor, tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
-    """The template's text before and after the user's message, with thinking off."""
+    """The template's text before the user's message, and from there to the reply, with thinking off.
+
+    It is rendered with a reply in place, as servers render one that they are to continue. A generation prompt may end
+    elsewhere: inside an open <think>, or before the name of a channel.
+    """
     template = getattr(processor, "chat_template", None) or tokenizer.chat_template
     if not template:
         return tokenizer.bos_token or "", "\n"
-    content = _PLACEHOLDER if processor is tokenizer else [{"type": "text", "text": _PLACEHOLDER}]
-    text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": content}],
-        chat_template=template if isinstance(template, str) else None,
-        add_generation_prompt=True,
-        enable_thinking=False,
-        tokenize=False,
-    )
-    opening, closing = text.split(_PLACEHOLDER)
+
+    def render(content: Callable[[str], object]) -> str:
+        turns = [{"role": "user", "content": content(_PLACEHOLDER)}, {"role": "assistant", "content": content(_REPLY)}]
+        chosen = template if isinstance(template, str) else None
+        return str(tokenizer.apply_chat_template(turns, chat_template=chosen, enable_thinking=False, tokenize=False))
+
+    text = render(str if processor is tokenizer else lambda part: [{"type": "text", "text": part}])
+    opening, _, rest = text.partition(_PLACEHOLDER)
+    closing, reply, _ = rest.partition(_REPLY)
+    if not reply or closing.rfind("<think>") > closing.rfind("</think>"):
+        raise VerifierError("The model's chat template has no place for a reply outside its thinking")
     return opening, closing

@@ -4,16 +4,18 @@ import io
 import os
 import re
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
-from verifier_rl.rewards.backends.costs import Meter, rough_tokens
+from verifier_rl.rewards.backends.costs import Meter, rough_tokens, sdk_retries
 from verifier_rl.rewards.backends.remote.dispatch import Unavailable, dispatch
 from verifier_rl.rewards.background import DaemonExecutor
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
@@ -23,6 +25,7 @@ from verifier_rl.rewards.scoring.prompts import Query, escape
 MAX_IMAGES = 128
 _TAG_TOKENS = 48
 _TRIES = 3
+_BACKOFF_SECONDS = 30
 _SPECIAL = re.compile(r"<(?=[^<>\s]{1,40}>)|\[(?=/?[A-Z_]{3,20}\])")
 
 
@@ -37,11 +40,10 @@ class RemoteBackend(ABC):
 
     def __init__(self, model: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
         self.model, self.config, self.usage, self._key = model, config, usage, key
-        self.meter = Meter(config, usage)
-        self._pool = DaemonExecutor(config.concurrency, "verifier-request")
         self._closed: Future[VerifierError] = Future()  # A future, so that a batch can wait for it beside its requests.
         self._salvaged: dict[Hashable, Any] = {}
-        self._encoding, self._png = threading.Lock(), lru_cache(maxsize=512)(self._encode)
+        self._png = lru_cache(maxsize=512)(self._encode)
+        self._open()
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -81,6 +83,8 @@ class RemoteBackend(ABC):
         """The error for a failed request, after the SDK's retries. Servers may echo the key, so it is blotted out."""
         text = str(message).replace(self._key, "[key]") if self._key else str(message)
         text = f"{self.model} at {self.config.base_url or 'its API'}: {text[:400]}"
+        if status in (400, 422) and re.search(r"top_logprobs.{0,60}(?:less than|<=|≤|at most|between|maximum)", text):
+            return FatalVerifierError(f"{text}. Ask for fewer, such as extra_body='{{\"top_logprobs\": 5}}'.")
         if status in (400, 422) and "logprob" in text.lower():
             return self._no_logprobs(text)
         if status in (401, 402, 403, 404, 405) or (status == 400 and "api key" in text.lower()):
@@ -91,11 +95,27 @@ class RemoteBackend(ABC):
         """Called before each batch, to fail early."""
         if self._closed.done():
             raise self._closed.result()
+        if self._pid != os.getpid():
+            self._open()
         return None
 
     def reply_limit(self, query: Query) -> int:
         """Where a server cannot continue from a tag: room for the tags, and for an analysis that came back empty."""
         return _TAG_TOKENS + (self.config.analysis_tokens if query.sample is not None and not query.reply() else 0)
+
+    def _open(self) -> None:
+        """Make what a forked process cannot share: threads, locks and connections."""
+        self.meter, self._encoding = Meter(self.config, self.usage), threading.Lock()
+        self._pool = DaemonExecutor(self.config.concurrency, "verifier-request")
+        self._open_client()
+        self._pid = os.getpid()
+
+    def _check_model(self) -> None:
+        """Called after each batch, to refuse the scores of another model."""
+        return None
+
+    @abstractmethod
+    def _open_client(self) -> None: ...
 
     @abstractmethod
     def _close_client(self) -> None: ...
@@ -126,7 +146,10 @@ class RemoteBackend(ABC):
                 self.config.concurrency,
                 self.per_slot_cache,
                 self._closed,
+                patience=2 * self.config.timeout + _BACKOFF_SECONDS,
             )
+            if not all(isinstance(answer, VerifierError) for answer in answers):
+                self._check_model()
             for index, answer in zip(todo, answers, strict=True):
                 results[index] = answer
             # While the server answers some, those that it dropped go round again.
@@ -157,10 +180,21 @@ class RemoteBackend(ABC):
         self, query: Query, longest: int, request: Callable[[], tuple[T, tuple[int | None, int | None, int | None]]]
     ) -> T:
         """Send a request within the cap, and count the prompt, cached and generated tokens that it reports."""
-        guess = rough_tokens(query)
-        with self.meter.reserving(guess, longest):
-            reply, (prompt, cached, generated) = request()
-            self.meter.count(prompt or guess, cached or 0, longest if generated is None else generated)
+        guess, own_retries = rough_tokens(query), self.config.retries - sdk_retries(self.config)
+        for tried in count():
+            with self.meter.reserving(guess, longest):
+                began = time.monotonic()
+                try:
+                    reply, (prompt, cached, generated) = request()
+                except Unavailable:
+                    if time.monotonic() - began >= self.config.timeout:  # The server may still answer it, and bill it.
+                        self.meter.count(guess, 0, longest)
+                    if tried == own_retries:
+                        raise
+                else:
+                    self.meter.count(prompt or guess, cached or 0, longest if generated is None else generated)
+                    break
+            time.sleep(min(8, 0.5 * 2**tried))
         return reply
 
     def _encode(self, image: Image) -> bytes:
@@ -179,10 +213,12 @@ class RemoteBackend(ABC):
 def find_key(given: str | None, variable: str | None, own_variables: Sequence[str]) -> str | None:
     """`own_variables` are the provider's usual ones, and must be empty unless the host is that provider's."""
     if given or variable is None:
-        return (given or next(filter(None, map(os.environ.get, own_variables)), "")).strip() or None
-    if not (key := os.environ.get(variable, "").strip()):
+        key = (given or next(filter(None, map(os.environ.get, own_variables)), "")).strip()
+    elif not (key := os.environ.get(variable, "").strip()):
         raise FatalVerifierError(f"The environment variable {variable}, which should hold the key, is not set")
-    return key
+    if not (key.isascii() and key.isprintable()):
+        raise FatalVerifierError("The API key holds a character that is invisible or not ASCII. Copy it again.")
+    return key or None
 
 
 def _as_text(content: Content) -> Content:

@@ -46,9 +46,11 @@ def dispatch[T](
     width: int,
     per_slot_cache: bool,
     closed: Future[VerifierError],
+    patience: float,
 ) -> list[T | VerifierError]:
     """`send` each query's index. After a fatal error, or three unavailable in a row, nothing more is sent.
 
+    It is fatal too if no request ends for `patience` seconds.
     `closed` gets its result before the pool is shut down. That error then stands for every reply not yet in.
     """
     order, after = leaders(queries, per_slot_cache)
@@ -69,7 +71,12 @@ def dispatch[T](
                 if not closed.done():
                     raise
         awaited: list[Future[Any]] = [*running, closed]
-        finished = wait(awaited, return_when=FIRST_COMPLETED).done
+        finished = wait(awaited, patience, FIRST_COMPLETED).done
+        if not finished:
+            stop = FatalVerifierError(
+                f"The server has not answered for {patience:.0f} s. Restart it, or raise `timeout`."
+            )
+            break
         if closed.done():
             stop = closed.result()
             break

@@ -7,6 +7,7 @@ from google.genai import types
 
 from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Sampling, Usage
+from verifier_rl.rewards.backends.costs import sdk_retries
 from verifier_rl.rewards.backends.remote.backend import NoLogprobs, RemoteBackend, find_key
 from verifier_rl.rewards.backends.remote.replies import after_tags
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
@@ -29,15 +30,18 @@ class GeminiBackend(RemoteBackend):
         if key is None and config.base_url is None:
             raise FatalVerifierError(f"{model} needs a key: set GEMINI_API_KEY")
         super().__init__(model, config, key, usage)
+
+    def _open_client(self) -> None:
+        config = self.config
         options = types.HttpOptions(
             base_url=config.base_url or _HOST,
             timeout=round(1000 * config.timeout),
             retry_options=types.HttpRetryOptions(
-                attempts=config.retries + 1, initial_delay=0.5, max_delay=8, jitter=0.2
+                attempts=sdk_retries(config) + 1, initial_delay=0.5, max_delay=8, jitter=0.2
             ),
         )
         # With no key of ours, the SDK would take Google's from the environment.
-        self._client = genai.Client(api_key=key or "none", vertexai=False, http_options=options)
+        self._client = genai.Client(api_key=self._key or "none", vertexai=False, http_options=options)
 
     def _close_client(self) -> None:
         self._client.close()
@@ -59,7 +63,7 @@ class GeminiBackend(RemoteBackend):
 
     def _write(self, query: Query, sampling: Sampling, seed: int) -> str:
         text = self._generate(query, "", sampling.max_tokens, temperature=sampling.temperature, seed=seed).text
-        if text is None:
+        if not text:
             raise ValueError("the analysis is null; a thinking model may need more analysis_tokens")
         return str(text)
 

@@ -5,6 +5,7 @@ import json
 import math
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,10 +16,11 @@ import openai
 from verifier_rl.configs.verifier import LETTERS, VerifierConfig
 from verifier_rl.rewards.backends.base import Sampling, Usage
 from verifier_rl.rewards.backends.remote.backend import NoLogprobs, RemoteBackend, find_key
-from verifier_rl.rewards.backends.remote.openai_server import Server, identify, list_models, make_client
+from verifier_rl.rewards.backends.remote.openai_server import Server, identify, list_models, make_client, still_serves
 from verifier_rl.rewards.backends.remote.replies import Alternatives, after_tags, letter_probabilities
-from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.scoring.evidence import Floats, has_image
+from verifier_rl.rewards.scoring.letters import level_of
 from verifier_rl.rewards.scoring.prompts import GRADE_NOW, Query
 
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -38,11 +40,10 @@ class OpenAIBackend(RemoteBackend):
         self._is_openai = urlsplit(config.base_url)[:2] == ("https", "api.openai.com")
         key = find_key(key, config.key_variable, ["OPENAI_API_KEY"] if self._is_openai else [])
         super().__init__(model, config, key, usage)
-        self._client = make_client(config, key, self._is_openai)
+        self._length_field = "max_completion_tokens" if self._is_openai else "max_tokens"
         self._root = config.base_url.rstrip("/").removesuffix("/v1")
         self._extra = json.loads(config.extra_body or "{}")
         self._server: Server | None = None
-        self._connecting = threading.Lock()
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -68,6 +69,18 @@ class OpenAIBackend(RemoteBackend):
         return [
             len(text.encode()) <= room or len(self._tokenize(server.api, server.model, text)) <= room for text in texts
         ]
+
+    def _open_client(self) -> None:
+        self._client, self._connecting = make_client(self.config, self._key, self._is_openai), threading.Lock()
+
+    def _check_model(self) -> None:
+        """An open server may have restarted with other weights. One that is down now has failed its requests."""
+        if self._server is None or self._server.api == "openai" or self._closed.done():
+            return
+        with suppress(openai.APIError):
+            cards = list_models(self._client.with_options(max_retries=0))
+            if cards and not still_serves(self._server, cards):
+                raise FatalVerifierError(f"{self.config.base_url} now serves other weights than {self._server.build}")
 
     def _close_client(self) -> None:
         self._client.close()
@@ -97,7 +110,11 @@ class OpenAIBackend(RemoteBackend):
 
         def top(**fields: object) -> Floats:
             choice = self._chat(query, 1, add_generation_prompt=False, **request, **fields)
-            return letter_probabilities(_positions(choice)[0][1])
+            alternatives = _positions(choice)[0][1]
+            # Asked for the letters, it lists no other token but the one that it sampled.
+            if "logprob_token_ids" in fields and sum(level_of(token) is None for token, _ in alternatives) > 1:
+                raise FatalVerifierError("This vLLM ignores logprob_token_ids, so letters would be lost. Upgrade it.")
+            return letter_probabilities(alternatives)
 
         if server.api == "vllm":
             return top(logprob_token_ids=letters, top_logprobs=20)
@@ -120,8 +137,12 @@ class OpenAIBackend(RemoteBackend):
             request["temperature"] = sampling.temperature
         if self.connect().api != "openai":
             request |= {"stop": ["<score"], **_NO_THINKING}
-        message = self._chat(query, sampling.max_tokens, **request)["message"]
-        if message["content"] is None or (not message["content"] and message.get("reasoning_content")):
+        choice = self._chat(query, sampling.max_tokens, **request)
+        message = choice["message"]
+        thought = (
+            message.get("reasoning_content") or message.get("reasoning") or choice.get("finish_reason") == "length"
+        )
+        if message["content"] is None or (thought and not message["content"].strip()):
             raise ValueError("the analysis is null; a reasoning model may need more analysis_tokens")
         return str(message["content"])
 
@@ -138,11 +159,16 @@ class OpenAIBackend(RemoteBackend):
         return [user, {"role": "assistant", "content": reply}] if reply else [user]
 
     def _chat(self, query: Query, longest: int, **request: object) -> dict[str, Any]:
-        limit = "max_completion_tokens" if self._is_openai else "max_tokens"
-        body = {"model": self.connect().model, limit: longest, **request, **self._extra}
-        choice: dict[str, Any] = self._charged(
-            query, longest, lambda: _with_counts(self._post("/chat/completions", body))
-        )["choices"][0]
+        field = self._length_field
+        body = {"model": self.connect().model, field: longest, **request, **self._extra}
+        try:
+            reply = self._charged(query, longest, lambda: _with_counts(self._post("/chat/completions", body)))
+        except VerifierError as error:
+            if field != "max_tokens" or "max_completion_tokens" not in str(error):
+                raise
+            self._length_field = "max_completion_tokens"  # As Azure's reasoning models demand.
+            return self._chat(query, longest, **request)
+        choice: dict[str, Any] = reply["choices"][0]
         return choice
 
     def _tokenize(self, api: str, model: str, text: str) -> list[int]:

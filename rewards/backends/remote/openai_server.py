@@ -9,6 +9,7 @@ from typing import Any
 import openai
 
 from verifier_rl.configs.verifier import LETTERS, VerifierConfig
+from verifier_rl.rewards.backends.costs import sdk_retries
 from verifier_rl.rewards.errors import FatalVerifierError
 
 _OPEN_SERVERS = ("vllm", "sglang", "llamacpp")
@@ -38,7 +39,7 @@ def make_client(config: VerifierConfig, key: str | None, is_openai: bool) -> ope
         base_url=config.base_url,
         api_key=key or "none",
         default_headers=headers | {"Authorization": f"Bearer {key or 'none'}"},
-        max_retries=config.retries,
+        max_retries=sdk_retries(config),
         timeout=openai.Timeout(config.timeout, connect=min(5, config.timeout)),
     )
 
@@ -60,7 +61,8 @@ def identify(
     """Works out the server from its model list, `cards`. `tokenize(api, model, text)` asks it for token ids."""
     api: str = config.api
     if api == "auto":
-        api = cards[0]["owned_by"] if cards and cards[0].get("owned_by") in _OPEN_SERVERS else "openai"
+        owner = str(cards[0].get("owned_by")) if cards else ""  # vLLM's Rust front end is "vllm-frontend-rs".
+        api = next((server for server in _OPEN_SERVERS if owner.startswith(server)), "openai")
     matches = [card for card in cards if _is_named(card, model, api)]
     if cards and not matches and api in _OPEN_SERVERS:
         raise FatalVerifierError(f"{config.base_url} serves {', '.join(card['id'] for card in cards)}, not {model}")
@@ -70,9 +72,19 @@ def identify(
         for level, letter in enumerate(LETTERS):
             spellings = [tokenize(api, card["id"], text) for text in (letter, f" {letter}")]
             letters |= {ids[0]: level for ids in spellings if len(ids) == 1}
+    context, build = _described(card)
+    return Server(api, card["id"], context, build, letters)
+
+
+def still_serves(server: Server, cards: list[dict[str, Any]]) -> bool:
+    """Whether a model list says of the weights what it said before."""
+    return any(_described(card)[1] == server.build for card in cards)
+
+
+def _described(card: dict[str, Any]) -> tuple[int | None, list[object]]:
     meta = dict(card.get("meta") or {})
     context = card.get("max_model_len") or meta.pop("n_ctx", None)
-    return Server(api, card["id"], context, [card["id"], card.get("root"), meta], letters)
+    return context, [card["id"], card.get("root"), meta]
 
 
 def _is_named(card: dict[str, Any], model: str, api: str) -> bool:

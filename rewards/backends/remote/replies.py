@@ -14,6 +14,9 @@ from verifier_rl.rewards.scoring.letters import level_of
 Alternatives = Sequence[tuple[str, float]]
 """Tokens and their log-probabilities at one position."""
 
+_GRADE = re.compile(rf"[{LETTERS}] *(?:[<.)\n]|\Z)")
+"""A letter that stands alone, and is not the first word of a sentence."""
+
 
 def letter_probabilities(alternatives: Alternatives, prefix: str = "") -> Floats:
     """Spellings add up. `prefix` is the end of the tag, where the tokenizer joins that to the letter."""
@@ -32,7 +35,7 @@ def after_tags(positions: Sequence[tuple[str, Alternatives]], slots: Sequence[st
     ends = np.cumsum([len(token) for token, _ in positions])
     rows = []
     for slot in slots:
-        if not (tags := list(re.finditer(rf"<{slot}>\s*(?=\S)", text))):
+        if not (tags := list(re.finditer(rf"<{slot}>\s*(?=\S)", text))) or not _GRADE.match(text, tags[-1].end()):
             raise ValueError(f"the reply has no grade after <{slot}>: {text[:80]!r}")
         index = int(np.searchsorted(ends, tags[-1].end(), "right"))
         token, alternatives = positions[index]

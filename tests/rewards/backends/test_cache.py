@@ -3,9 +3,12 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from verifier_rl import Verifier, VerifierError
 from verifier_rl.rewards.backends.cache import CachedBackend
+from verifier_rl.rewards.scoring.evidence import digest, digests
 
 from support import tiny
 from support.fakes import NumberBackend
@@ -86,3 +89,8 @@ def test_a_corrupt_foreign_or_newer_file_is_refused_and_left_alone(tmp_path):
         with pytest.raises(VerifierError, match=name):
             cached(tmp_path / name)
         assert (tmp_path / name).read_bytes() == before
+
+
+@given(st.lists(st.lists(st.sampled_from("ab"), max_size=4).map(tuple), max_size=6))
+def test_hashing_shared_starts_once_gives_the_same_keys(contents):
+    assert list(digests(contents)) == list(map(digest, contents))

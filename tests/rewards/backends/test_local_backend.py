@@ -46,15 +46,16 @@ def image_queries(height, width):
 
 def plain_inputs(processor, asked, reply):
     parts = [*asked.evidence(), asked.question()]
-    options = {"add_generation_prompt": True, "enable_thinking": False, "tokenize": False}
+    options = {"continue_final_message": True, "enable_thinking": False, "tokenize": False}
     if not hasattr(processor, "image_processor"):
-        text = processor.apply_chat_template([{"role": "user", "content": "".join(parts)}], **options)
+        turns = [{"role": "user", "content": "".join(parts)}, {"role": "assistant", "content": "§"}]
+        text = processor.apply_chat_template(turns, **options)[:-1]
         return processor(text + reply, add_special_tokens=False, return_tensors="pt")
     content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
-    text = processor.apply_chat_template([{"role": "user", "content": content}], **options)
+    turns = [{"role": "user", "content": content}, {"role": "assistant", "content": [{"type": "text", "text": "§"}]}]
+    text = processor.apply_chat_template(turns, **options)[:-1]
     images = [part.pil() for part in parts if not isinstance(part, str)]
-    gap = "" if text.endswith("\n") else " "
-    return processor(text=[text + gap + reply], images=[images] if images else None, return_tensors="pt")
+    return processor(text=[text + reply], images=[images] if images else None, return_tensors="pt")
 
 
 def plain_read(model, processor, asked):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import math
+import multiprocessing
 import os
 import pickle
 import random
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 
 from verifier_rl import Verifier, VerifierError, VerifierReward
+from verifier_rl.rewards.backends.remote import backend
 from verifier_rl.rewards.backends.remote.replies import after_tags
 
 from support.mock_server import MockServer
@@ -295,3 +297,77 @@ def test_a_process_exits_while_its_requests_hang(serve, api):
             assert child.wait(timeout=5) == 0
         finally:
             child.kill()
+
+
+@pytest.mark.parametrize("words", [[" I", " cannot", " grade"], [" A", " very", " poor"], [" Tough"]])
+def test_a_sentence_after_the_tag_is_no_grade(words):
+    with pytest.raises(ValueError, match="no grade"):
+        after_tags([("<score>", []), *((word, [(" A", -0.5)]) for word in words)], ["score"])
+
+
+def test_vllms_rust_front_end_is_vllm_and_one_that_ignores_the_letters_is_refused(serve):
+    server = serve("vllm-frontend-rs")
+    assert client(server).backend.identity["api"] == "vllm"
+    server.top = {"A": 0.5, "The": 0.2, "So": 0.1}
+    with pytest.raises(VerifierError, match="ignores logprob_token_ids"):
+        client(server).score("t", "0.3")
+
+
+def test_an_analyst_gets_the_extra_body_and_its_empty_analysis_is_unknown(serve):
+    analyst = serve("openai")
+    analyst.fault = lambda n: (200, {"choices": [{"message": {"content": ""}, "finish_reason": "length"}]})
+    with pytest.raises(VerifierError, match="analysis_tokens"):
+        client(serve(), analyst="judge", analyst_url=analyst.url, extra_body='{"effort": "low"}').score("t", "0.3")
+    assert analyst.bodies[0]["effort"] == "low"
+
+
+def test_an_api_with_other_limits_works_or_names_the_fix(serve):
+    server = serve("openai")
+    server.fault = lambda n: (400, {"error": {"message": "Use 'max_completion_tokens'"}}) if n == 1 else None
+    assert client(server).score("t", "0.3") == pytest.approx(0.3)
+    assert "max_tokens" not in server.bodies[1]
+    server.fault = lambda n: (400, {"error": {"message": "top_logprobs must be less than or equal to 5"}})
+    with pytest.raises(VerifierError, match="Ask for fewer"):
+        client(server).score("t", "0.3")
+
+
+def test_the_scores_of_a_server_with_other_weights_are_refused_and_not_cached(serve, tmp_path):
+    verifier = client(server := serve(), cache=tmp_path / "cache")
+    verifier.score("t", "0.3")
+    server.root, server.top = "other weights", {"A": 1.0}
+    with pytest.raises(VerifierError, match="now serves other weights"):
+        verifier.score("t", "0.4")
+    server.root, server.top = "weights", None
+    assert verifier.score("t", "0.4") == pytest.approx(0.4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("api", ["vllm", "gemini"])
+def test_a_used_verifier_works_after_a_fork(serve, api):
+    verifier = client(serve(api))
+    verifier.score("t", "0.3")
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(verifier.score, ("t", "0.4")).get(60) == pytest.approx(0.4)
+
+
+def test_a_hung_server_is_given_up_long_before_the_retries_end(serve, monkeypatch):
+    monkeypatch.setattr(backend, "_BACKOFF_SECONDS", 0)
+    server = serve()
+    server.fault = lambda n: "hang"
+    with client(server, timeout=0.3) as verifier, pytest.raises(VerifierError, match="has not answered"):
+        verifier.rank("t", ["0.1", "0.2", "0.3"])
+
+
+def test_requests_that_time_out_count_against_the_cap(serve):
+    server = serve()
+    server.fault = lambda n: "slow"
+    price = client(server, prices=(1, 1)).estimate(lambda dry: dry.score("t", "0.3")).cost
+    with pytest.raises(VerifierError, match="spending cap"):
+        client(server, prices=(1, 1), max_cost=2.5 * price, timeout=0.2).score("t", "0.3")
+    assert len(server.bodies) == 2
+
+
+def test_a_key_with_an_invisible_character_is_named_and_not_shown(serve):
+    with pytest.raises(VerifierError, match="invisible") as caught:
+        client(serve(), api_key="top\u200bsecret")
+    assert "secret" not in repr(caught.value)
