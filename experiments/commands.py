@@ -209,6 +209,7 @@ def relabel(
     task: str | None = None,
     camera: tuple[str, ...] = (),
     name: str = "verifier-rl",
+    repo_id: str | None = None,
 ) -> None:
     """Print new rewards for recorded rollouts, or write each frame's progress into a LeRobot data set's scores.
 
@@ -216,6 +217,7 @@ def relabel(
         task: The instruction, in place of the stored ones.
         camera: Which cameras' views to read. Unset: those that the verifier was fitted on.
         name: For a LeRobot data set: the name of the score.
+        repo_id: The id that LeRobot will load that data set under. Unset: the folder's last two names.
     """
     from verifier_rl.rewards.data.lerobot import is_lerobot
     from verifier_rl.rewards.data.read_rollouts import read_rollouts
@@ -224,7 +226,7 @@ def relabel(
 
     judge = _open(verifier)
     if is_lerobot(folder):
-        print(f"Saved to {write_progress(folder, judge, name, shaping.frames, task, camera)}")
+        print(f"Saved to {write_progress(folder, judge, name, shaping.frames, task, camera, repo_id)}")
         return
 
     def results() -> Iterator[_Line]:

@@ -26,19 +26,28 @@ _FRAMES_AT_ONCE = 64
 
 
 def write_progress(
-    root: Path, verifier: Verifier, name: str, frames: int, task: str | None = None, cameras: Sequence[str] = ()
+    root: Path,
+    verifier: Verifier,
+    name: str,
+    frames: int,
+    task: str | None = None,
+    cameras: Sequence[str] = (),
+    repo_id: str | None = None,
 ) -> Path:
     """Write `scores/NAME.parquet` in the data set, and return its path. The same call resumes after a stop.
 
     A fitted verifier scores every frame. Any other scores `frames` of each episode, joined by straight lines.
+    LeRobot reads the score only under this `repo_id`, by default the last two names of `root`.
     """
     if Path(name).name != name or name.startswith("."):
         raise ValueError(f"A score's name must be a plain file name, not {name!r}")
     data, path = LeRobotData(root, cameras or verifier.cameras), root / "scores" / f"{name}.parquet"
-    schema = _schema(data, verifier, frames, task)
+    schema = _schema(data, verifier, frames, task, repo_id or "/".join(root.resolve().parts[-2:]))
     if path.exists():
         if (pyarrow.parquet.read_schema(path).metadata or {}).get(_INFO) != schema.metadata[_INFO]:
-            raise ValueError(f"{path} holds scores of another verifier or other episodes. Choose another --name.")
+            raise ValueError(
+                f"{path} holds scores of another verifier, or for other episodes or another repo_id. Choose another --name."
+            )
         return path
     parts = path.with_name(f".{name}-{digest((schema.metadata[_INFO].decode(),)) % 16**8:08x}")
     for episode in tqdm(data.episodes, desc="Scoring", unit="episode"):
@@ -70,7 +79,7 @@ def _progress(data: LeRobotData, episode: Episode, verifier: Verifier, frames: i
         raise VerifierError(f"{data.root}, episode {episode['episode_index']}: {error}") from error
 
 
-def _schema(data: LeRobotData, verifier: Verifier, frames: int, task: str | None) -> pyarrow.Schema:
+def _schema(data: LeRobotData, verifier: Verifier, frames: int, task: str | None, repo_id: str) -> pyarrow.Schema:
     """With the metadata that `lerobot.datasets.scores` and `RABCWeights` read."""
     lengths, config = [episode["length"] for episode in data.episodes], verifier.config
     signal = {"description": "Progress in the task, from verifier-rl", "greater_is_better": True, "bounds": [0, 1]}
@@ -78,9 +87,9 @@ def _schema(data: LeRobotData, verifier: Verifier, frames: int, task: str | None
     info = {
         "signals": {SIGNAL: signal},
         "verifier": verifier.backend.identity,
-        "inputs": f"{digest((repr((asked, frames, task, data.cameras, lengths)),)):032x}",
+        "inputs": f"{digest((repr((asked, frames, task, data.cameras, lengths, repo_id)),)):032x}",
     }
-    totals = {"repo_id": None, "revision": None, "total_episodes": len(lengths), "total_frames": sum(lengths)}
+    totals = {"repo_id": repo_id, "revision": None, "total_episodes": len(lengths), "total_frames": sum(lengths)}
     metadata = {
         b"lerobot.scores.format": b"lerobot.scores",
         b"lerobot.scores.schema_version": b"1",

@@ -164,7 +164,7 @@ def test_a_data_set_that_lerobot_wrote_is_read(tmp_path, kind):
     from lerobot.rewards import RABCWeights
 
     fit_verifier([replace(rollouts[1], task="lift")] * 2, "pixels", tmp_path / "fitted", FitConfig(image_size=32))
-    main(f"relabel {tmp_path}/set --model {tmp_path}/fitted --task lift".split())
+    main(f"relabel {tmp_path}/set --model {tmp_path}/fitted --task lift --repo-id test/test".split())
     weights = RABCWeights(LeRobotDataset("test/test", tmp_path / "set"), "verifier-rl", "progress", chunk_size=2)
     progress = [weights.progress_lookup[index] for index in range(5, 14)]
     assert progress == sorted(set(progress))
