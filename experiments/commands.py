@@ -27,7 +27,7 @@ type _Line = tuple[Mapping[str, object], Mapping[str, object] | Exception]
 """What a line of output is about, and its result."""
 
 
-def demo(out: Path = Path("runs/demo"), steps: int = 10_000) -> None:
+def demo(out: Path = Path("runs/demo"), steps: int = 16_000) -> None:
     """Fit and audit a verifier, then train SAC on Meta-World with and without it."""
     from verifier_rl.experiments.demo import run_demo
 

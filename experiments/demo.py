@@ -16,6 +16,8 @@ from verifier_rl.experiments.runs import records
 from verifier_rl.rewards.errors import VerifierError, needs_extra
 from verifier_rl.rewards.verifier import Verifier
 
+_TASK = "lever-pull"
+"""Chosen from the measured tasks as one that the sparse reward does not solve."""
 _AUDIT_SEEDS = 4_000_000
 _AUDIT_ROLLOUTS = 20
 
@@ -27,7 +29,7 @@ def run_demo(out: Path, steps: int) -> None:
         from verifier_rl.wrappers.scripted import scripted_rollouts
 
     # So short a run would not earn back the time that compiling takes.
-    short = {"steps": steps, "sparse_budget": 1, "evaluations": 10, "sac": {"compile": False}}
+    short = {"task": _TASK, "steps": steps, "sparse_budget": 1, "evaluations": 10, "sac": {"compile": False}}
     config = override(cast(RobotRun, load_preset("metaworld").run), short)
     make_env, out = env_maker(config), out.resolve()
     print(f"1/3 Fitting {config.verifier.model} on {config.fit_rollouts} videos of Meta-World's {config.task}")

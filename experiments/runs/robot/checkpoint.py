@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import sys
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,8 @@ _ADMITTED = {
     "numpy.random._pcg64": ("PCG64",),
     "numpy.random._pickle": ("__bit_generator_ctor", "__generator_ctor"),
     "numpy.random.bit_generator": ("SeedSequence", "__pyx_unpickle_SeedSequence"),
-    "stable_baselines3.common.buffers": ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer"),
     "stable_baselines3.common.running_mean_std": ("RunningMeanStd",),
     "stable_baselines3.her.goal_selection_strategy": ("GoalSelectionStrategy",),
-    "stable_baselines3.her.her_replay_buffer": ("HerReplayBuffer",),
     "torch": ("device",),
     "verifier_rl.configs.shaping": ("ShapingConfig",),
     "verifier_rl.experiments.runs.robot.checkpoint": ("_padded", "_tensor"),
@@ -47,10 +46,7 @@ _ADMITTED = {
     "verifier_rl.rewards.backends.fitted.folder": ("Fitted", "Manifest"),
     "verifier_rl.rewards.backends.fitted.refit": ("BalancedRidge", "CompactRollout", "Refit"),
     "verifier_rl.rewards.rollouts": ("Rollout",),
-    "verifier_rl.trainers.buffer": (
-        *("RelabelingReplayBuffer", "RelabelingDictReplayBuffer", "RelabelingReplayBuffer.__new__"),
-        *("StoredEpisode", "_Transition"),
-    ),
+    "verifier_rl.trainers.buffer": ("RelabelingReplayBuffer.__new__", "StoredEpisode", "_Transition"),
     "verifier_rl.trainers.rescoring": ("Rescorer", "_Source"),
     "verifier_rl.wrappers.relabelling": ("RelabelQueue", "_Job", "_Scored"),
 }
@@ -119,6 +115,9 @@ class _Restricted(pickle.Unpickler):
     """Admits only the types that a checkpoint holds."""
 
     def find_class(self, module: str, name: str) -> Any:
+        known = vars(sys.modules[module]).get(name) if module in sys.modules else None
+        if isinstance(known, type) and issubclass(known, BaseBuffer):  # A user's learner may bring its own.
+            return known
         if name not in _ADMITTED.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which could run code")
         return super().find_class(module, name)
