@@ -73,7 +73,7 @@ class VerifierConfig:
     dtype: Precision = "auto"
     """auto is bfloat16 on a GPU and float32 on a CPU. fast is also bfloat16 on a CPU with instructions for it."""
     compile: bool = False
-    """Fuse the decoder's norms and MLPs with torch.compile, which takes a while at the first call."""
+    """Compile the decoder's layers with torch.compile, which takes a while at the first call."""
     batch_tokens: int | None = None
     """The memory budget: tokens in one forward pass. Unset: 8,192 on a GPU and 1,024 on a CPU."""
     cache: str | None = None

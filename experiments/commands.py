@@ -188,7 +188,7 @@ def progress(
     from verifier_rl.experiments.reporting.filmstrip import filmstrip
     from verifier_rl.rewards.data.read_rollouts import read_rollouts
 
-    count, judge = ShapingConfig(frames=frames).frames, _open(verifier)
+    count, judge = ShapingConfig(frames=frames).frames, _open(verifier, video)
     rollouts = list(read_rollouts(video, count, task, camera or judge.cameras, labelled=False))
     curves = judge.progress_many([(rollout.task, rollout.frames) for rollout in rollouts])
     if picture and not isinstance(curves[0], Exception):
@@ -224,7 +224,7 @@ def relabel(
     from verifier_rl.rewards.progress.lerobot_scores import write_progress
     from verifier_rl.rewards.progress.relabel import relabel as relabel_rollouts
 
-    judge = _open(verifier)
+    judge = _open(verifier, folder)
     if is_lerobot(folder):
         print(f"Saved to {write_progress(folder, judge, name, shaping.frames, task, camera, repo_id)}")
         return
@@ -297,9 +297,12 @@ def _row_ids(ids: tuple[object, ...]) -> dict[str, object]:
     return {"id": ids[0] if ids.count(ids[0]) == len(ids) else ids} if ids else {}
 
 
-def _open(config: VerifierConfig) -> Verifier:
+def _open(config: VerifierConfig, data: Path | None = None) -> Verifier:
+    """A mistyped path to the `data` is named before the model loads."""
     from verifier_rl.rewards.verifier import Verifier
 
+    if data is not None and not data.exists():
+        raise FileNotFoundError(f"{data} does not exist")
     if config.model is None:
         raise ValueError("Name the verifier with --model")
     return Verifier.from_config(config)

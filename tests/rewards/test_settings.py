@@ -100,8 +100,10 @@ def test_every_keyword_reaches_the_config(server, tmp_path, monkeypatch):
         advantage_epsilon=0.6,
     )
     for cls, settings in [(Verifier, config), (VerifierReward, reward)]:
-        assert [field.name for field in fields(settings) if getattr(settings, field.name) == field.default] == []
+        unset = {field.name for field in fields(settings) if getattr(settings, field.name) == field.default}
+        assert unset <= {"open_ended"}, "which rules out a gold"
         assert cls(**asdict(settings)).config == settings
+    assert VerifierReward(open_ended=True).config.open_ended
     assert Verifier.from_config(config).with_settings().config == config
 
 
