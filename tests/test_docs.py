@@ -69,7 +69,7 @@ def substitutes(tmp_path_factory):
         r"train_dataset=math": f'train_dataset=math, args=__import__("trl").GRPOConfig({short})',
         r"100_000, evaluation_episodes=20": "10, evaluation_episodes=1, evaluations=1, frames=2",
         r"(?s)(HerReplayBuffer\))\.learn\(100_000": r"\1.learn(110",
-        r"100_000": "70",
+        r"100_000|\b(8|20)_000": "70",
         r"count=10": "count=4",
         r"FlowConfig\(\)": "FlowConfig(demonstrations=2, updates=20)",
         # Each run of a comparison is a process that imports torch again.
