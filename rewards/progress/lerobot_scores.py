@@ -45,9 +45,7 @@ def write_progress(
     schema = _schema(data, verifier, frames, task, repo_id or "/".join(root.resolve().parts[-2:]))
     if path.exists():
         if (pyarrow.parquet.read_schema(path).metadata or {}).get(_INFO) != schema.metadata[_INFO]:
-            raise ValueError(
-                f"{path} holds scores of another verifier, or for other episodes or another repo_id. Choose another --name."
-            )
+            raise ValueError(f"{path} holds scores of another verifier, or of other data. Choose another --name.")
         return path
     parts = path.with_name(f".{name}-{digest((schema.metadata[_INFO].decode(),)) % 16**8:08x}")
     for episode in tqdm(data.episodes, desc="Scoring", unit="episode"):
