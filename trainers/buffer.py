@@ -182,9 +182,9 @@ class RelabelingReplayBuffer(ReplayBuffer):
             )
             if not math.isfinite(transition.reward):
                 raise ValueError(f"The reward of env {env} at step {step} of its episode is {transition.reward}")
-            if step_info.name != self._open_names.get(env):
+            if step_info.name != self.open_names.get(env):
                 self._close(env, step_info.interrupted)
-                self._open[env], self._open_names[env] = [], step_info.name
+                self._open[env], self.open_names[env] = [], step_info.name
             transitions = self._open[env]
             if transitions and step != transitions[-1].step + 1:
                 raise ValueError("A wrapper outside ProgressReward skips steps. Put ProgressReward outside it.")
@@ -267,7 +267,8 @@ class RelabelingReplayBuffer(ReplayBuffer):
         self._windows = np.ones(self.buffer_size, np.int16)
         """The steps that each row's return spans."""
         self._stored = self.pos + self.full * self.buffer_size
-        self._open_names: dict[int, str] = {}
+        self.open_names: dict[int, str] = {}
+        """Each env's running episode. A saved buffer forgets them, since its envs will begin new ones."""
         self._attached = None
 
     def _discount(self) -> float:
@@ -276,7 +277,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
         return 0.99 if self.gamma is None else self.gamma
 
     def _close(self, env: int, episode: Episode | None) -> None:
-        transitions, name = self._open.pop(env, None), self._open_names.pop(env, None)
+        transitions, name = self._open.pop(env, None), self.open_names.pop(env, None)
         if not transitions:
             return
         if episode is not None and episode.rollout.name == name:
@@ -333,7 +334,7 @@ class RelabelingReplayBuffer(ReplayBuffer):
 
     def __reduce__(self) -> tuple[object, ...]:
         kind = vars(type(self)).get("_made_from", type(self))
-        return kind.__new__, (kind, 0, self.observation_space), vars(self) | {"_attached": None, "_open_names": {}}
+        return kind.__new__, (kind, 0, self.observation_space), vars(self) | {"_attached": None, "open_names": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

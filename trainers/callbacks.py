@@ -2,12 +2,16 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm import tqdm
+
+_GRACE_SECONDS = 5
+"""How long a run that was asked to stop still waits for its verifier."""
 
 
 class LogVerifierHealth(BaseCallback):
@@ -45,7 +49,7 @@ class Supervisor(BaseCallback):
             raise SystemExit(128 + number)
         self.asked_to_stop = True
         if queue := getattr(getattr(vars(self).get("model"), "replay_buffer", None), "queue", None):
-            queue.hurried = True
+            queue.deadline = time.monotonic() + _GRACE_SECONDS
 
     def _on_rollout_start(self) -> None:
         if self.asked_to_stop:

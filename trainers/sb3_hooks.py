@@ -84,12 +84,27 @@ def _collect_until_there_is_data(
         if not rollout.continue_training:
             _store_last_step(model, buffer, callback)
             return rollout
+        vars(model)["_owes_update"] = True
         due = _update_is_due(model, buffer)
         buffer.queue.raise_if_stopped()
+        if buffer.queue.hurried and buffer.queue.pending:  # The update would be made without an episode that is due.
+            raise KeyboardInterrupt
+        vars(model)["_owes_update"] = False
         if due:
             return rollout
         if model.num_timesteps >= model._total_timesteps:
             return rollout._replace(continue_training=False)
+
+
+def make_up_for_update(model: OffPolicyAlgorithm) -> None:
+    """Make the update that was due when a stop cut short the wait for the verifier."""
+    buffer = cast("RelabelingReplayBuffer", model.replay_buffer)
+    assert model.env is not None
+    buffer.attach(model.env, model.gamma, model.n_steps)
+    buffer.store_ready(wait=True)
+    buffer.queue.raise_if_stopped()
+    if model.num_timesteps > model.learning_starts and _update_is_due(model, buffer):
+        model.train(gradient_steps=model.gradient_steps, batch_size=model.batch_size)
 
 
 def _update_is_due(model: OffPolicyAlgorithm, buffer: RelabelingReplayBuffer) -> bool:

@@ -90,6 +90,10 @@ class ProgressReward[Obs, Act](gym.Wrapper[Obs, Act, Obs, Act], RecordLiveArgs):
         self._interrupted: Episode | None = None
         self._prefix, self._episodes, self._name = uuid.uuid4().hex[:8], 0, ""
 
+    def name_episodes(self, prefix: str, finished: int) -> None:
+        """Name the next rollout `prefix` with the number `finished` + 1, and drop any episode that is running."""
+        self._prefix, self._episodes, self._outcome = prefix, finished, None
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Obs, dict[str, Any]]:
         """Begin an episode. One that was running is handed over at the next step, as `interrupted`."""
         if self._outcome and self._outcome.rewards:

@@ -1,6 +1,8 @@
 """Score finished episodes in the background, in batches, and survive a verifier that sometimes fails."""
 
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -93,8 +95,8 @@ class RelabelQueue[T]:
         """The trainer's discount, which replaces the wrapper's."""
         self.relabel: Callable[[Sequence[Rollout], ProgressVerifier, ShapingConfig], Results] = relabel
         """What the background thread calls on each batch."""
-        self.hurried = False
-        """Set it, as from a signal's handler, and nothing waits for the verifier any more."""
+        self.deadline = math.inf
+        """The `time.monotonic()` after which nothing waits for the verifier. A signal's handler may set it."""
         self.scored = self.imputed = self.retries = 0
         self.last_error: VerifierError | None = None
         self._waiting: list[_Job[T]] = []
@@ -114,6 +116,11 @@ class RelabelQueue[T]:
     def pending(self) -> int:
         """Episodes that went in and have not come out."""
         return len(self._waiting) + len(self._running) + len(self._failed)
+
+    @property
+    def hurried(self) -> bool:
+        """Whether the deadline has passed."""
+        return time.monotonic() > self.deadline
 
     def adopt(self, specs: Sequence[RewardSpec]) -> None:
         """Take each env's verifier and shaping, for the episodes that came without: those of a saved queue."""

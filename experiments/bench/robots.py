@@ -22,6 +22,7 @@ from verifier_rl.configs.presets import load_preset
 from verifier_rl.configs.robot import RobotRun, SacConfig
 from verifier_rl.experiments.bench.timing import seconds
 from verifier_rl.experiments.runs.controls import Clock
+from verifier_rl.experiments.runs.robot.checkpoint import write_checkpoint
 from verifier_rl.experiments.runs.robot.setup import RobotParts, RobotSetup
 from verifier_rl.rewards.rollouts import Rollout
 from verifier_rl.rewards.scoring.evidence import Frame
@@ -175,8 +176,16 @@ def refit(config: BenchConfig) -> dict[str, Any]:
     early = seconds(_fill, refitting, env, 200) - seconds(_fill, frozen, env, 200)
     _fill(refitting, env, 3150)
     late = seconds(_fill, refitting, env, 400) - seconds(_fill, frozen, env, 400)
-    size = len(pickle.dumps(refitting.rescorer))
-    return {"ms_at_the_start": 1000 * early / 200, "ms_at_the_end": 1000 * late / 400, "kept_mb": size / 2**20}
+    size, model = len(pickle.dumps(refitting.rescorer)), _sac(None)
+    model.replay_buffer = refitting
+    with tempfile.TemporaryDirectory() as folder:
+        saving = seconds(write_checkpoint, Path(folder), model)
+    return {
+        "ms_at_the_start": 1000 * early / 200,
+        "ms_at_the_end": 1000 * late / 400,
+        "kept_mb": size / 2**20,
+        "checkpoint_seconds": saving,
+    }
 
 
 def envs(config: BenchConfig) -> dict[str, Any]:

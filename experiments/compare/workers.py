@@ -27,6 +27,7 @@ from verifier_rl.rewards.storage import replacing
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _POLL_SECONDS = 0.5
+_MOST_TIME_OUTS = 20
 _CENTURY_IN_MINUTES = 100 * 365 * 24 * 60
 """submitit has no job without a time limit."""
 
@@ -47,6 +48,31 @@ class Job:
             except Exception:
                 (self.folder / FAILURE).write_text(traceback.format_exc(), encoding="utf-8")
                 raise
+
+
+class _SlurmJob(Job):
+    """Writes a checkpoint when Slurm pre-empts it, and also requeues itself when its time is nearly up."""
+
+    def __call__(self) -> None:
+        requeue, warned = signal.getsignal(signal.SIGUSR2), threading.Event()
+
+        def stop_early(*_: object) -> None:
+            warned.set()
+            signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGUSR2, stop_early)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)  # submitit's own handler ignores SIGTERM.
+        try:
+            super().__call__()
+        except KeyboardInterrupt:
+            if warned.is_set() and callable(requeue):
+                requeue(signal.SIGUSR2, None)
+            raise
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        """What submitit requeues: the same job, which resumes from its folder."""
+        return submitit.helpers.DelayedSubmission(self)
 
 
 def run_locally(jobs: Sequence[Job], workers: int, show_progress: Callable[[], None]) -> None:
@@ -91,9 +117,11 @@ def run_on_slurm(
     The jobs are the cluster's, and go on if this process stops.
     """
     parameters = dict(parameters)
-    executor = submitit.AutoExecutor(folder, cluster=parameters.pop("cluster", "slurm"))
+    executor = submitit.AutoExecutor(
+        folder, cluster=parameters.pop("cluster", "slurm"), slurm_max_num_timeout=_MOST_TIME_OUTS
+    )
     executor.update_parameters(**parameters)
-    submitted = [executor.submit(job) for job in jobs]
+    submitted = [executor.submit(_SlurmJob(job.folder, job.train)) for job in jobs]
     while not all(each.done() for each in submitted):
         time.sleep(_POLL_SECONDS)
         show_progress()

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from verifier_rl.configs.presets import Run
 from verifier_rl.configs.robot import RobotRun
+from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.storage import read_json, write_json
 from verifier_rl.rewards.verifier import Verifier
 
@@ -63,10 +64,25 @@ class RunRecord:
         self._began = time.monotonic() - self.data["seconds"]
         self._usage_before = dict(self.data["usage"])
 
-    def carry_cost(self, verifier: object) -> None:
-        """Count what earlier stretches spent against the verifier's cap."""
-        if isinstance(verifier, Verifier) and verifier.usage.cost < self._usage_before.get("cost", 0):
-            verifier.usage.cost += self._usage_before.pop("cost")
+    def refuse_other_weights(self, verifier: object) -> None:
+        """A model's name may have come to mean other weights since the run began."""
+        before = self.data["verifier"] or {}
+        now = verifier.backend.identity if isinstance(verifier, Verifier) and self.data["curve"] else {}
+        if before.get("dtype") == now.get("dtype"):
+            marks = {name: before[name] for name in ("weights", "read_out") if name in before and name in now}
+            refuse_other_settings(self.path.parent, {"verifier": marks}, {"verifier": now})
+
+    def resume_usage(self, verifier: object, usage: Mapping[str, Any] | None) -> None:
+        """Go on from a checkpoint's usage, or else the record's. A new verifier takes it on, so that its cap holds."""
+        self._usage_before = dict(self._usage_before if usage is None else usage)
+        if isinstance(verifier, Verifier) and verifier.usage == Usage():
+            vars(verifier.usage).update(self._usage_before)
+            self._usage_before = {}
+
+    def usage(self, verifier: object) -> dict[str, Any]:
+        """The verifier's work over all of the run."""
+        used = asdict(verifier.usage) if isinstance(verifier, Verifier) else {}
+        return self._usage_before | {name: value + self._usage_before.get(name, 0) for name, value in used.items()}
 
     def begin_stretch(self, step: int) -> None:
         """Note which packages train from this step on. A stretch that left no checkpoint is forgotten."""
@@ -79,8 +95,7 @@ class RunRecord:
         """Write the record with `changes`, the time spent so far, and the verifier's identity and usage."""
         self.data |= {"seconds": time.monotonic() - self._began, **changes}
         if isinstance(verifier, Verifier):
-            used = asdict(verifier.usage)
-            self.data["usage"] = {name: value + self._usage_before.get(name, 0) for name, value in used.items()}
+            self.data["usage"] = self.usage(verifier)
             self.data["verifier"] = verifier.backend.identity
         elif verifier is not None:
             self.data["verifier"] = {"model": type(verifier).__name__}
@@ -99,7 +114,11 @@ def only_writer(folder: Path) -> Iterator[None]:
     except Timeout:
         raise ValueError(f"Another process is training in {folder}. Stop it, or choose another folder.") from None
     with held:
-        for partial in folder.glob(".*.partial"):
+        for partial in (
+            *folder.glob(".*.partial"),
+            *folder.glob("rollouts/.*.partial"),
+            *folder.glob("refitted/.*.partial"),
+        ):
             if partial.is_dir():
                 shutil.rmtree(partial)
             else:

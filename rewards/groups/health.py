@@ -1,7 +1,8 @@
 """Stop a run whose rewards have become meaningless, and take weight from a verifier that misleads."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.groups.completions import Completion
@@ -37,6 +38,19 @@ class Health:
                 "It regains it as it agrees again: see verifier/trust.",
                 100 * (self.trust.agreement or 0),
             )
+
+    def state(self) -> dict[str, Any]:
+        """What a resumed run needs, as JSON."""
+        return {
+            "agreements": list(self.trust.agreements),
+            "has_worked": self._has_worked,
+            "has_graded": self._has_graded,
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state`."""
+        self.trust.agreements.extend(state.get("agreements", ()))
+        self._has_worked, self._has_graded = state.get("has_worked", False), state.get("has_graded", False)
 
     def _count_failures(self, verdicts: Sequence[Verdict]) -> None:
         """A batch fails when most of its judged groups do."""

@@ -24,18 +24,18 @@ class Trust:
     """How far the verifier agrees with correctness, in recent groups that have both right and wrong answers."""
 
     def __init__(self) -> None:
-        self._agreements: deque[float] = deque(maxlen=_RECENT_GROUPS)
+        self.agreements: deque[float] = deque(maxlen=_RECENT_GROUPS)
 
     def add(self, preference: Floats, correct: Floats) -> None:
         """Count one judged group. NaN marks an answer that is not known to be right or wrong."""
         known = ~np.isnan(correct)
         if known.any() and (agreement := auroc(preference[known], correct[known] > correct[known].mean())) is not None:
-            self._agreements.append(agreement)
+            self.agreements.append(agreement)
 
     @property
     def agreement(self) -> float | None:
         """The share of (right, wrong) pairs that it puts in order, once there are enough."""
-        return float(np.mean(self._agreements)) if len(self._agreements) >= _LEAST_GROUPS else None
+        return float(np.mean(self.agreements)) if len(self.agreements) >= _LEAST_GROUPS else None
 
     @property
     def share(self) -> float:

@@ -135,7 +135,7 @@ class VerifierReward:
             lambda: judge_groups(own_groups, self._verifier(context, size, batch), config)
         )
         verdicts = [rank_results[n % context.ranks].verdicts[n // context.ranks] for n in range(len(groups))]
-        health = self._health if context.trainer is None else self._healths.setdefault(context.trainer, Health())
+        health = self.health_of(context.trainer)
         health.observe(groups, verdicts, config.settle_unknown)
 
         terms = reward_terms(groups, verdicts, config, health.trust.share)
@@ -157,6 +157,10 @@ class VerifierReward:
     def judge_of(self, trainer: object) -> RankingVerifier | None:
         """The verifier that judges for this trainer, once there is one."""
         return self._judges.get(trainer, self.verifier)
+
+    def health_of(self, trainer: object) -> Health:
+        """What this trainer's batches have shown so far."""
+        return self._health if trainer is None else self._healths.setdefault(trainer, Health())
 
     def _verifier(self, context: TrainerContext, size: int, batch: list[Completion]) -> RankingVerifier | None:
         ranks_groups = self.config.weight and size > 1

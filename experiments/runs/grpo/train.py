@@ -6,6 +6,7 @@ from typing import Any
 
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.experiments.runs import Correctness
+from verifier_rl.experiments.runs.grpo.resuming import REWARD_STATE, last_checkpoint, stop_requests
 from verifier_rl.experiments.runs.grpo.setup import base_policy, build_verifier, problem_sets
 from verifier_rl.experiments.runs.inputs import describe_inputs
 from verifier_rl.experiments.runs.records import Record, RunRecord
@@ -41,7 +42,9 @@ def train_grpo(
     with accelerate.PartialState().main_process_first():
         policy = base_policy(config, shared or out)
         verifier, fit_steps = build_verifier(config, training, out / "verifier", verifier)
-    record.carry_cost(verifier)
+    start, reward_state = last_checkpoint(out)
+    record.refuse_other_weights(verifier)
+    record.resume_usage(verifier, reward_state.get("usage") if start else {})
     reward = VerifierReward(verifier, correctness=correctness, self_judge=config.verifier, **vars(config.reward))
     transformers.set_seed(config.seed)
     adapter = None
@@ -56,6 +59,9 @@ def train_grpo(
         peft_config=adapter,
     )
 
+    health = reward.health_of(trainer)
+    health.load(reward_state.get("health", {}))
+
     def save(**changes: object) -> None:
         if trainer.is_world_process_zero():
             record.save(reward.judge_of(trainer), curve=_curve(trainer.state.log_history), **changes)
@@ -69,18 +75,23 @@ def train_grpo(
             **_: object,
         ) -> None:
             control.should_evaluate |= state.global_step == config.steps
+            usage = record.usage(reward.judge_of(trainer))
+            state.stateful_callbacks[REWARD_STATE] = {"usage": usage, "health": health.state()}
+            if asked_to_stop.is_set():
+                control.should_save = control.should_training_stop = True
 
         def on_save(self, *_: object, **__: object) -> None:
             save()
 
     trainer.add_callback(Recorder())
-    # The trainer's state is written last, so a checkpoint that has it is whole.
-    states = out.glob("checkpoint-*/trainer_state.json")
-    start = max((int(state.parent.name.removeprefix("checkpoint-")) for state in states), default=0)
     record.begin_stretch(start)
     save(fit_steps=fit_steps)
     trainer.args.eval_on_start = start == 0
-    trainer.train(resume_from_checkpoint=str(out / f"checkpoint-{start}") if start else None)
+    # Of several processes, some might stop a step sooner than others, and leave those waiting.
+    with stop_requests(catch=trainer.accelerator.num_processes == 1) as asked_to_stop:
+        trainer.train(resume_from_checkpoint=str(out / f"checkpoint-{start}") if start else None)
+    if trainer.state.global_step < config.steps:
+        raise KeyboardInterrupt
     trainer.save_model(str(out / "model"))
     save(complete=True, sample_completions=_samples(trainer))
     return record.data

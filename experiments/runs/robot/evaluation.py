@@ -17,7 +17,7 @@ from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.compare.layout import PLAN
 from verifier_rl.experiments.reporting.filmstrip import over_progress
 from verifier_rl.experiments.runs.records import RECORD, read_record
-from verifier_rl.experiments.runs.robot.checkpoint import CHECKPOINT
+from verifier_rl.experiments.runs.robot.checkpoint import CHECKPOINT, read_checkpoint
 from verifier_rl.experiments.runs.robot.learner import open_learner
 from verifier_rl.experiments.runs.robot.setup import Env, MakeEnv, MakeLearner, RobotParts, RobotSetup
 from verifier_rl.rewards.data.video import write_video
@@ -83,7 +83,7 @@ def evaluate(
     shared = folder.resolve().parents[1] if (folder / "../.." / PLAN).exists() else folder
     setup = RobotSetup(config, parts, folder, shared)
     with closing(setup.envs(1)) as env:
-        model, _ = open_learner(config, setup, env, folder)
+        model = open_learner(config, setup, env, read_checkpoint(folder))
     with closing(setup.envs(1, filmed=False)) as env:
         outcomes = [succeeded(play(model, env, _FRESH + n)) for n in trange(videos, episodes, desc="Evaluating")]
     judge = setup.verifier if config.reward == "verifier" else None

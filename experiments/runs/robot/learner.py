@@ -11,7 +11,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_wrapper
 
 from verifier_rl.configs.robot import RobotRun
-from verifier_rl.experiments.runs.robot.checkpoint import CHECKPOINT, read_checkpoint, restore_model, write_checkpoint
+from verifier_rl.experiments.runs.robot.checkpoint import restore_model, write_checkpoint
 from verifier_rl.experiments.runs.robot.setup import RobotSetup
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 from verifier_rl.trainers.dsrl_sac import DsrlSAC
@@ -30,15 +30,13 @@ class Evaluation(TypedDict):
     """The verifier's health in training at that step."""
 
 
-def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) -> tuple[BaseAlgorithm, list[Evaluation]]:
-    """The trainer and its evaluations so far, from the checkpoint if there is one."""
-    saved, curve = read_checkpoint(out) if (out / CHECKPOINT).exists() else None, []
+def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, saved: dict[str, Any] | None) -> BaseAlgorithm:
+    """The trainer: a new one, or that of a checkpoint."""
     # Release 0.1.0 trained a user's env by stock SAC.
     stock = saved is not None and saved.get("stock", setup.own_env and not setup.policy)
     model, shaped = _new_learner(config, setup, env, stock), unwrap_vec_wrapper(env, VecProgressReward)
     if saved is not None:
         restore_model(model, saved["model"])
-        curve = saved["curve"]
         if isinstance(model, OffPolicyAlgorithm):
             model.replay_buffer, saved["buffer"].device = saved["buffer"], model.device
         if isinstance(saved["buffer"], HerReplayBuffer):
@@ -46,12 +44,12 @@ def open_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, out: Path) ->
             saved["buffer"].truncate_last_trajectory()
         if isinstance(shaped, VecProgressReward):
             shaped.shaper.live.refit = saved["refit"]
-        # The same seed would replay the first episodes.
-        model.set_random_seed((config.seed + 1000 * model.num_timesteps) % 2**31)
+        if model.num_timesteps:  # The same seed would replay the first episodes.
+            model.set_random_seed((config.seed + 1000 * model.num_timesteps) % 2**31)
     if isinstance(shaped, VecProgressReward):
         live = shaped.shaper.live
         live.shaping = replace(live.shaping, gamma=vars(model)["gamma"], frames=config.frames)
-    return model, curve
+    return model
 
 
 def _new_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, stock: bool) -> BaseAlgorithm:
@@ -80,8 +78,8 @@ def _new_learner(config: RobotRun, setup: RobotSetup, env: VecEnv, stock: bool) 
     return SAC(networks, env, batch_size=sac.batch_size, gamma=gamma, **settings)
 
 
-def save_checkpoint(model: BaseAlgorithm, curve: list[Evaluation], out: Path) -> None:
-    """With the evaluations so far, and a per-step reward's refit."""
+def save_checkpoint(model: BaseAlgorithm, out: Path, **more: object) -> None:
+    """With a per-step reward's refit."""
     shaped = model.env and unwrap_vec_wrapper(model.env, VecProgressReward)
     refit = shaped.shaper.live.refit if isinstance(shaped, VecProgressReward) else None
-    write_checkpoint(out, model, curve=curve, refit=refit, stock=type(model) is SAC)
+    write_checkpoint(out, model, refit=refit, stock=type(model) is SAC, **more)

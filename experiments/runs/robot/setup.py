@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from verifier_rl.configs.fit import FIT_FRAMES, FitConfig
 from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.runs.controls import Clock, HandWrittenReward, Oracle, StateFrames
+from verifier_rl.experiments.runs.robot.replay import Replayable
 from verifier_rl.rewards.progress.framewise import framewise_backend
 from verifier_rl.rewards.protocols import ProgressVerifier
 from verifier_rl.rewards.storage import cached, replacing
@@ -100,7 +101,8 @@ class RobotSetup:
         chunk = None if policy is None else (policy.steps, policy.cameras)
         verifier, per_step = self.verifier if filmed else None, self.learner is not None
         make = partial(_wrapped_env, self.make_env, config, chunk, self._holds, verifier, per_step, rollouts)
-        venv: VecEnv = SubprocVecEnv([partial(_in_worker, make)] * count) if count > 1 else DummyVecEnv([make])
+        makers: list[MakeEnv] = [partial(_replayable, make, f"env{index}", count > 1) for index in range(count)]
+        venv: VecEnv = SubprocVecEnv(makers) if count > 1 else DummyVecEnv(makers)
         if per_step and verifier is not None:
             venv = VecProgressReward(venv, verifier, weight=config.weight, form=config.form, refit=config.refit)
         return VecDSRL(venv, policy, latent=config.sac.latent, bound=config.sac.bound) if policy else venv
@@ -201,8 +203,8 @@ def _described_env(make: MakeEnv, task: str | None, success: Success | None, lim
     return WithTask(env, task, success)
 
 
-def _in_worker(make: MakeEnv) -> Env:
-    """A stop signal may reach the whole process group, and the workers must last until the checkpoint."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+def _replayable(make: MakeEnv, name: str, in_worker: bool) -> Env:
+    """A stop signal may reach the whole process group, and workers must last until the checkpoint."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2) if in_worker else ():
         signal.signal(number, signal.SIG_IGN)
-    return make()
+    return Replayable(make(), name)

@@ -14,10 +14,12 @@ from tqdm import tqdm
 from verifier_rl.configs.robot import RobotRun
 from verifier_rl.experiments.runs.inputs import describe_inputs
 from verifier_rl.experiments.runs.records import SAMPLE, Record, RunRecord, as_begun, plain, stored_settings
+from verifier_rl.experiments.runs.robot.checkpoint import CHECKPOINT, read_checkpoint
 from verifier_rl.experiments.runs.robot.checks import check_parts
 from verifier_rl.experiments.runs.robot.demonstrations import store_demonstrations
 from verifier_rl.experiments.runs.robot.evaluation import play, succeeded
 from verifier_rl.experiments.runs.robot.learner import Evaluation, open_learner, save_checkpoint
+from verifier_rl.experiments.runs.robot.resuming import moment_of, return_to
 from verifier_rl.experiments.runs.robot.setup import RobotParts, RobotSetup
 from verifier_rl.rewards.errors import VerifierError, needs_extra
 from verifier_rl.rewards.progress.relabel import progress_curves
@@ -37,18 +39,29 @@ def train_robot(config: RobotRun, out: Path, parts: RobotParts = RobotParts(), s
         return record.data
     check_parts(config, parts)
     setup = RobotSetup(config, parts, out, shared or out)
-    record.carry_cost(setup.verifier)
+    saved = read_checkpoint(out) if (out / CHECKPOINT).exists() else None
+    curve: list[Evaluation] = saved["curve"] if saved else []
+    record.refuse_other_weights(setup.verifier)
+    record.resume_usage(setup.verifier, saved.get("usage") if saved else {})
     record.save(setup.verifier, fit_steps=setup.fit_steps or record.data.get("fit_steps", 0))
     with ExitStack() as stack:
         training = stack.enter_context(closing(setup.envs(config.envs, out / "rollouts" if config.record else None)))
         testing = stack.enter_context(closing(setup.envs(1, filmed=False)))
-        model, curve = open_learner(config, setup, VecMonitor(training), out)
+        model = open_learner(config, setup, VecMonitor(training), saved)
         if isinstance(buffer := getattr(model, "replay_buffer", None), RelabelingReplayBuffer):
             stack.callback(buffer.close)
         if config.demos and not (curve or model.num_timesteps):
             record.save(fit_steps=store_demonstrations(cast(SAC, model), setup, config))
         record.begin_stretch(model.num_timesteps * setup.chunk)
         model.set_logger(stack.enter_context(closing(_logger(config, out, model.num_timesteps, stack))))
+        if saved and saved.get("moment"):
+            return_to(saved["moment"], cast(SAC, model), out / "rollouts")
+
+        def checkpoint(*, between_steps: bool) -> None:
+            moment = None if setup.learner else moment_of(cast(SAC, model), config.repeatable and between_steps)
+            save_checkpoint(model, out, curve=curve, usage=record.usage(setup.verifier), moment=moment)
+            record.save(setup.verifier, curve=curve)
+
         bar = tqdm(total=config.steps, initial=model.num_timesteps * setup.chunk, unit="step", desc="Training")
         supervisor = Supervisor(stack.enter_context(bar), setup.chunk)
         stack.enter_context(supervisor.catching_signals())
@@ -62,14 +75,12 @@ def train_robot(config: RobotRun, out: Path, parts: RobotParts = RobotParts(), s
                     _score_the_rest(buffer)
                 if supervisor.asked_to_stop:
                     raise KeyboardInterrupt
-            except KeyboardInterrupt, VerifierError:
-                save_checkpoint(model, curve, out)
-                record.save(setup.verifier)
+            except (KeyboardInterrupt, VerifierError) as stop:
+                checkpoint(between_steps=supervisor.asked_to_stop or isinstance(stop, VerifierError))
                 raise
             curve.append(_evaluate(model, testing, config.evaluation_episodes, step))
             bar.set_postfix(success=f"{curve[-1]['success']:.2f}")
-            save_checkpoint(model, curve, out)
-            record.save(setup.verifier, curve=curve)
+            checkpoint(between_steps=True)
         model.save(out / "model.zip")
         _save_refitted(buffer, setup, out / "refitted")
         sample = _save_sample(model, setup, out) if config.reward == "verifier" and not setup.learner else {}

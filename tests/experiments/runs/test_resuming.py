@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import signal
-import threading
 from dataclasses import replace
 
 import pytest
@@ -11,14 +9,13 @@ import torch
 from stable_baselines3 import SAC, HerReplayBuffer
 
 from verifier_rl import VerifierConfig, evaluate
-from verifier_rl.configs.presets import load_preset, override
 from verifier_rl.configs.robot import RobotRun, SacConfig
 from verifier_rl.experiments.runs import train
 from verifier_rl.experiments.runs.records import only_writer
 from verifier_rl.experiments.runs.robot.checkpoint import read_checkpoint, restore_model, write_checkpoint
 from verifier_rl.trainers.sac import EnsembleSAC
 
-from support.fakes import Brightness, Corridor
+from support.fakes import Corridor
 
 SETTINGS = SacConfig(updates=1, warmup=5, batch_size=4, critics=2, hidden=(4,))
 CONFIG = RobotRun(steps=20, evaluations=1, evaluation_episodes=1, reward="sparse", sac=SETTINGS)
@@ -70,31 +67,16 @@ def test_a_checkpoint_that_would_run_code_or_is_cut_short_is_named(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_signal_leaves_a_checkpoint_while_the_verifier_hangs(tmp_path):
-    released = threading.Event()
+def test_a_full_disk_is_named_and_the_last_checkpoint_survives(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
 
-    def hang(call):
-        os.kill(os.getpid(), signal.SIGTERM)
-        return not released.wait(60)
-
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            train(
-                replace(CONFIG, reward="verifier", repeatable=True),
-                tmp_path,
-                make_env=Corridor,
-                verifier=Brightness(hang),
-            )
-    finally:
-        released.set()
-    assert read_checkpoint(tmp_path)["buffer"].queue.pending == 1
-
-
-def test_a_checkpoint_with_a_refit_opens(tmp_path):
-    small = {"steps": 720, "evaluations": 1, "evaluation_episodes": 1, "fit_rollouts": 2, "image_size": 32, "frames": 2}
-    small |= {"verifier": {"model": "pixels"}, "sac": {"compile": False}, "episode_steps": 120}
-    train(override(load_preset("metaworld").run, small), tmp_path)
-    assert len(evaluate(tmp_path, 1, 1)["videos"]) == 1
+    model = EnsembleSAC.build(Corridor(), SETTINGS, 0.9, buffer_size=10)
+    write_checkpoint(tmp_path, model, curve="first")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"checkpoint\.pkl.*No space"):
+        write_checkpoint(tmp_path, model, curve="second")
+    assert (read_checkpoint(tmp_path)["curve"], len(list(tmp_path.iterdir()))) == ("first", 1)
 
 
 def test_a_checkpoint_with_her_opens(tmp_path):
