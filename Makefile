@@ -7,7 +7,7 @@ LLAMA := $(VENV)/llama
 # LeRobot's data extra has no build for Python 3.15.
 HAS_LEROBOT_DATA = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info < (3, 15)))')
 
-.PHONY: demo test lint docs test-servers test-pi0 test-packaging test-gpu renderer
+.PHONY: demo test lint docs test-servers test-pi0 test-packaging test-gpu test-browser test-slurm renderer
 
 demo: $(VENV)/ready renderer
 	$(BIN)/verifier-rl demo
@@ -39,6 +39,14 @@ test-gpu: $(VENV)/ready
 	$(BIN)/verifier-rl bench --jobs rank_gpu progress_gpu
 	$(BIN)/verifier-rl bench --jobs rank_gpu --compile
 
+test-browser: $(VENV)/ready
+	$(call debian,chromium)
+	$(BIN)/pytest -m browser tests/experiments/serve
+
+test-slurm: $(VENV)/ready
+	$(call debian,slurmctld slurmd slurm-client munge)
+	$(BIN)/pytest -m slurm tests/experiments/compare/test_slurm.py
+
 # hf-libero's cap on MuJoCo rules out every build for this Python. The libero extra brings what it imports.
 LIBERO := --no-deps hf-libero==0.1.6
 
@@ -63,7 +71,7 @@ $(LLAMA)/ready: $(VENV)/ready tests/support/prepare_llamacpp.sh
 
 # MuJoCo needs OpenGL. Where it is missing, root installs it, and anyone else is told the command on first use.
 renderer:
-	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && ! dpkg -s $(GL) >/dev/null 2>&1; then \
-		apt-get update -qq && apt-get install -y -qq $(GL); fi
+	$(call debian,libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 libglib2.0-0)
 
-GL := libegl1 libegl-mesa0 libgl1-mesa-dri libgl1 libglib2.0-0
+debian = @if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && ! dpkg -s $(1) >/dev/null 2>&1; then \
+	apt-get update -qq && apt-get install -y -qq --no-install-recommends $(1); fi

@@ -24,6 +24,9 @@ Job = Literal[
     "video",
     "fit",
     "startup",
+    "serve",
+    "proxy",
+    "best_of",
     "peer",
 ]
 
@@ -32,7 +35,7 @@ Job = Literal[
 class BenchConfig:
     """Which benchmarks run, on which models and at what sizes."""
 
-    jobs: tuple[Job, ...] = tuple(job for job in get_args(Job) if job != "peer")
+    jobs: tuple[Job, ...] = tuple(job for job in get_args(Job) if job not in ("best_of", "peer"))
     text_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     vision_model: str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     dtype: Precision = "auto"
@@ -48,6 +51,8 @@ class BenchConfig:
     image_size: int = 256
     math: str | None = None
     """A table with an answer column, for the reward job. Unset: made-up answers."""
+    solutions: str | None = None
+    """For the best_of job: a table with four labelled solutions for each of 500 problems."""
     text_url: str | None = None
     """For the peer job: a server of text_model."""
     vision_url: str | None = None

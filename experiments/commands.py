@@ -14,6 +14,7 @@ from tyro.conf import Positional
 from verifier_rl.configs.bench import BenchConfig
 from verifier_rl.configs.fit import AuditConfig, FitConfig
 from verifier_rl.configs.presets import Run
+from verifier_rl.configs.serve import ServeConfig
 from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.configs.verifier import VerifierConfig
 
@@ -165,7 +166,7 @@ def rank(file: Positional[str], verifier: Flat[VerifierConfig], pairs: Path | No
     _print_lines(
         (
             {"problem": problem.task, **_row_ids(problem.ids)},
-            ranking if isinstance(ranking, Exception) else {"best": ranking.best, **vars(ranking)},
+            ranking if isinstance(ranking, Exception) else ranking.summary(),
         )
         for problem, ranking in zip(problems, rankings, strict=True)
     )
@@ -281,6 +282,14 @@ def evaluate(run: Positional[Path], episodes: int = 50, videos: int = 3) -> None
     print(*result["videos"], sep="\n")
 
 
+def serve(verifier: Flat[VerifierConfig], settings: Flat[ServeConfig]) -> None:
+    """Serve the verifier's scores and rewards over HTTP, and with --upstream a best-of-N proxy for agents."""
+    from verifier_rl.experiments import serve as server
+
+    server.check_address(settings)
+    server.serve(_open(verifier), settings)
+
+
 def bench(settings: Flat[BenchConfig], out: Path | None = None) -> None:
     """Time each job beside its baseline, in one run."""
     from verifier_rl.experiments.bench import run_benchmarks
@@ -288,7 +297,7 @@ def bench(settings: Flat[BenchConfig], out: Path | None = None) -> None:
     run_benchmarks(settings, out)
 
 
-FUNCTIONS = (demo, report, evaluate, record, audit, fit, rank, progress, relabel, bench)
+FUNCTIONS = (demo, report, evaluate, record, audit, fit, rank, progress, relabel, serve, bench)
 """The commands that take no preset."""
 
 

@@ -62,8 +62,8 @@ class Verifier:
     place. As a context manager, a verifier calls `close` at the end of the block.
 
     Args:
-        model: A Hub id or a folder; with `base_url`, the name that the server knows; `gemini:NAME`; or a back end that
-            is already loaded, such as another verifier's `backend`.
+        model: A Hub id or a folder; with `base_url`, the name that the server knows; `gemini:NAME`; the URL of
+            `verifier-rl serve`; or a back end that is already loaded, such as another verifier's `backend`.
         rubric: "general", "math", "robot", "code", a TOML file or a `Rubric`. None is "robot" for progress over frames,
             and "general" otherwise.
         api_key: The key for the model's server. It is kept only in memory, and never reaches the analyst or a pickle.

@@ -113,6 +113,8 @@ USES = {
     "grpo": COMMAND("train sums --preference oracle --sums.updates 20 --steps 1 --eval-limit 2 --new-tokens 4"),
     "openai": "import verifier_rl.rewards.backends.remote.openai_api",
     "gemini": "import verifier_rl.rewards.backends.remote.gemini",
+    "serve": "from verifier_rl import Verifier; from verifier_rl.experiments.serve import create_app; "
+    "create_app(Verifier('http://127.0.0.1:9'))",
     "logging": "import tensorboard, wandb",
 }
 

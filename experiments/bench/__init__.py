@@ -20,6 +20,7 @@ _HOMES = {
     **dict.fromkeys(("libero", "relabel", "memory", "buffer", "update", "refit", "envs"), "robots"),
     **dict.fromkeys(("video", "fit"), "data"),
     **dict.fromkeys(("reward", "startup", "peer"), "overhead"),
+    **dict.fromkeys(("serve", "proxy", "best_of"), "serving"),
 }
 
 

@@ -20,16 +20,18 @@ from verifier_rl.rewards.verifier import Verifier
 from verifier_rl.trainers.grpo.reward import VerifierReward
 
 
-class _Instant:
+class Instant:
     """A stand-in back end that answers at once, at random."""
 
     def __init__(self) -> None:
         self.usage, self._rng = Usage(), np.random.default_rng(0)
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats]:
+        """Two random distributions for each query."""
         return list(self._rng.dirichlet(np.ones(20), (len(queries), 2)))
 
     def fits(self, queries: Sequence[Query], reserve: int) -> list[bool]:
+        """Every query fits."""
         return [True] * len(queries)
 
 
@@ -41,7 +43,7 @@ def reward(config: BenchConfig) -> Measurements:
         if config.math
         else [rf"\frac{{{n}\sqrt{{2}}}}{{7}}" if n % 4 == 0 else str(n) for n in range(8000)]
     )
-    backend: Any = _Instant()
+    backend: Any = Instant()
     function = VerifierReward(Verifier(backend, rubric="math"), group_size=16)
 
     def batch(groups: int) -> float:

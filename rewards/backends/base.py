@@ -70,7 +70,8 @@ class Backend(Protocol):
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
         """For each query, [slots, levels] probabilities as the model gave them, not renormalised.
 
-        With a memory, all the queries have the same evidence, which extends that of the call before.
+        With a memory, all the queries have the same task, and for progress the same steps. What extends the call
+        before is not computed again.
         """
 
     def write(

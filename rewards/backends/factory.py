@@ -104,6 +104,10 @@ def _open_model(config: VerifierConfig, api_key: str | None, usage: Usage) -> Ba
             f"{config.model} is not on an OpenAI-compatible base_url, so it ignores {' and '.join(unused)}",
             stacklevel=1,
         )
+    if config.model.startswith(("http://", "https://")):
+        from verifier_rl.rewards.backends.served import ServedBackend
+
+        return ServedBackend(config.model, config, api_key, usage)
     if config.model.startswith(_GEMINI):
         with needs_extra("gemini"):
             from verifier_rl.rewards.backends.remote.gemini import GeminiBackend

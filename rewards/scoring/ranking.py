@@ -22,6 +22,12 @@ class Ranking:
     comparisons: int
     too_long: tuple[int, ...] = ()
     """Candidates that the model could not be shown. They score 0."""
+    matches: tuple[tuple[int, int, float, float], ...] = field(default=(), repr=False, compare=False)
+    """Each comparison: the candidates in slots A and B, and their scores."""
+
+    def summary(self) -> dict[str, object]:
+        """What the command and the server print."""
+        return {"best": self.best, "scores": self.scores, "comparisons": self.comparisons, "too_long": self.too_long}
 
     @property
     def best(self) -> int:
@@ -89,8 +95,10 @@ def _play(scorer: Scorer, round_: list[tuple[_Group, list[tournament.Pair]]]) ->
 
 def _ranking(group: _Group, scores: Floats) -> Ranking:
     played = dict(zip(group.players, scores.tolist(), strict=True))
+    firsts = [group.candidates.index(player) for player in group.players]
     return Ranking(
         [played.get(candidate, 0.0) for candidate in group.candidates],
         len(group.outcomes),
         tuple(index for index, candidate in enumerate(group.candidates) if candidate not in played),
+        tuple((firsts[a], firsts[b], float(x), float(y)) for (a, b), (x, y) in group.outcomes.items()),
     )

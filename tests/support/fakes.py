@@ -1,5 +1,7 @@
 """Fakes for pure logic and faults."""
 
+import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -85,6 +87,15 @@ class NumberBackend:
         scores = np.array([float(text) for text in texts])
         scores[0] += self.bias
         return 0.5 * spread(scores, query.levels)
+
+
+class FirstNumberBackend(NumberBackend):
+    """A candidate's score is the first decimal in it."""
+
+    def _answer(self, query):
+        texts = [item[0] for item in query.items[-len(query.slots) :]]
+        numbers = [re.search(r"\d\.\d+|down", text)[0] for text in texts]
+        return super()._answer(replace(query, items=tuple((number,) for number in numbers)))
 
 
 class Ranker:

@@ -67,6 +67,7 @@ class FittedBackend:
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
         """Each slot's score, as a distribution over the letters."""
         plans = [self._plan(query) for query in queries]
+        memory = memory if all(query.kind == "progress" for query in queries) else None
         all_slots = [slot for plan in plans if not isinstance(plan, VerifierError) for slot in plan[1]]
         scores = self._score(list(dict.fromkeys(subject for slot in all_slots for subject in slot)), memory)
         readings: list[Floats | VerifierError] = []

@@ -139,7 +139,7 @@ class LocalBackend:
     def _trunk(self, query: Query, memory: Memory | None) -> Trunk:
         if memory is None:
             return Trunk()
-        memory.value = trunk = self.engine.extend(memory.value or Trunk(), self.tokens.evidence(query))
+        memory.value = trunk = self.engine.extend(memory.value or Trunk(), self.tokens.lasting(query))
         return trunk
 
     def _letters(self, hidden: Tensor) -> Floats:

@@ -1,6 +1,7 @@
 """From queries to pieces of tokens, in the model's chat format."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,8 @@ from verifier_rl.rewards.scoring.letters import level_of
 from verifier_rl.rewards.scoring.prompts import Query
 
 _PLACEHOLDER = "VERIFIER_RL_CONTENT"
+_AFTER_TURN = re.compile(r"(?<=</turn>\n)(?=<)")
+"""Each turn of a conversation is a piece, so that a longer conversation shares them."""
 _REPLY = "VERIFIER_RL_REPLY"
 
 
@@ -44,8 +47,15 @@ class PromptTokens:
         pieces = [self._markup(self._opening)] if self._opening else []
         pieces.append(self.text(f"{self._first_space}{intro}"))
         for part in parts:
-            pieces += [self.text(part)] if isinstance(part, str) else self._image(part)
+            pieces += map(self.text, _AFTER_TURN.split(part)) if isinstance(part, str) else self._image(part)
         return pieces
+
+    def lasting(self, query: Query) -> list[Piece]:
+        """What a later call will start with too: an attempt's steps so far, or else the turns of the task."""
+        pieces = self.evidence(query)
+        if query.kind == "progress":
+            return pieces
+        return pieces[: next((n for n, piece in enumerate(pieces) if piece.key == ("text", "</task>\n")), 0)]
 
     def question(self, query: Query) -> list[Piece]:
         """The rest of the prompt, up to the model's turn."""

@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from verifier_rl.experiments.runs import train
 from verifier_rl.experiments.runs.records import last_evaluated_step
 
 from support import killing
+from support.waiting import wait_until
 
 pytestmark = pytest.mark.slurm
 
@@ -43,13 +43,6 @@ PartitionName=all Nodes={host} Default=YES State=UP
 
 def ask(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 @pytest.fixture
@@ -90,10 +83,10 @@ def test_a_run_that_is_pre_empted_and_then_runs_out_of_time_is_requeued_and_ends
         # Pre-emption sends what `requeue` does, and the time limit is announced by SIGUSR2.
         for stop in (["scontrol", "requeue"], ["scancel", "--signal=USR2"]):
             before = last_evaluated_step(run)
-            wait_until(lambda: last_evaluated_step(run) > before + 50)  # noqa: B023
+            wait_until(lambda: last_evaluated_step(run) > before + 50, 300)  # noqa: B023
             job = ask("squeue", "-h", "-o", "%i")
             ask(*stop, job)
-            wait_until(lambda: ask("squeue", "-h", "-o", "%T") == "PENDING")
+            wait_until(lambda: ask("squeue", "-h", "-o", "%T") == "PENDING", 300)
             assert not summary.done()
             ask("scontrol", "update", f"JobId={job}", "StartTime=now")
         assert summary.result()["arms"]["verifier"]["seeds"] == [0]

@@ -4,6 +4,8 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from itertools import count
@@ -15,11 +17,14 @@ from safetensors.numpy import load_file
 from verifier_rl.configs.grpo import GrpoRun
 from verifier_rl.configs.presets import load_preset, override
 from verifier_rl.experiments.runs import train
+from verifier_rl.experiments.runs.records import last_evaluated_step
+from verifier_rl.experiments.runs.robot.checkpoint import read_checkpoint
 from verifier_rl.trainers import callbacks
 from verifier_rl.trainers.buffer import RelabelingReplayBuffer
 
 from support import killing, tiny
 from support.fakes import Brightness, Ranker
+from support.waiting import wait_until
 
 
 def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path):
@@ -123,3 +128,18 @@ def test_a_grpo_run_ends_as_an_unbroken_one(tmp_path, stop):
     with pytest.raises((KeyboardInterrupt, ZeroDivisionError)):
         train(config, tmp_path / "broken", verifier=Stopping([5]))
     np.testing.assert_equal(ending("broken"), ending("whole"))
+
+
+def test_sigterm_to_the_process_group_of_several_envs_leaves_a_checkpoint_and_no_process(tmp_path):
+    flags = "--reward sparse --envs 2 --steps 100000 --evaluations 200 --evaluation-episodes 1 --sac.warmup 100000"
+    line = f"-m verifier_rl.experiments.cli train metaworld {flags} --out {tmp_path}"
+    with subprocess.Popen([sys.executable, *line.split()], start_new_session=True) as child:
+        wait_until(lambda: last_evaluated_step(tmp_path) or child.poll() is not None, 180)
+        os.killpg(child.pid, signal.SIGTERM)
+    assert (child.returncode, read_checkpoint(tmp_path)["moment"]["exact"]) == (130, True)
+    wait_until(lambda: not living_processes(child.pid))
+
+
+def living_processes(group):
+    states = subprocess.run(["ps", "-o", "stat=", "-g", str(group)], capture_output=True, text=True).stdout.split()
+    return [state for state in states if not state.startswith("Z")]

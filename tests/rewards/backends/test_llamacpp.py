@@ -15,6 +15,7 @@ import pytest
 from verifier_rl import Verifier, VerifierError
 
 from support.models import TEXT_MODEL, VISION_MODEL
+from support.serving import serving
 
 pytestmark = pytest.mark.llamacpp
 TASK = "What is 12 times 12?"
@@ -56,6 +57,25 @@ def test_scores_match_the_in_process_back_end(url, smollm):
     assert got == pytest.approx(want, abs=0.02)
     assert served.usage.mass == pytest.approx(smollm.usage.mass - before, rel=0.05)
     assert served.usage.computed_tokens < served.usage.prompt_tokens / 2
+
+
+def test_openais_agent_and_anthropics_client_run_through_the_proxy(url, smollm):
+    import agents
+    import anthropic
+    import openai
+
+    with serving(smollm.with_settings(criteria=1, schedule="ring"), upstream=url, candidates=2) as proxy:
+        model = agents.OpenAIResponsesModel("smol", openai.AsyncOpenAI(base_url=f"{proxy}/v1", api_key="none"))
+        agent = agents.Agent("Poet", model=model, model_settings=agents.ModelSettings(max_tokens=12, temperature=1.5))
+        result = agents.Runner.run_sync(agent, "Name a fruit.", run_config=agents.RunConfig(tracing_disabled=True))
+        with anthropic.Anthropic(base_url=proxy, api_key="none") as client:
+            asked = [{"role": "user", "content": "Write a line of verse."}]
+            with client.messages.stream(model="smol", messages=asked, max_tokens=12) as stream:
+                verse = stream.get_final_text()
+        with urllib.request.urlopen(f"{proxy}/rounds") as reply:
+            rounds = json.load(reply)
+    assert [x["candidates"][x["winner"]]["text"] for x in rounds] == [result.final_output, verse]
+    assert [x["unranked"] for x in rounds] == [None, None]
 
 
 def test_an_analysis_is_written_and_then_read_there_or_in_process(url):

@@ -11,7 +11,6 @@ import random
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +22,7 @@ from verifier_rl.rewards.backends.remote import backend
 from verifier_rl.rewards.backends.remote.replies import after_tags
 
 from support.mock_server import MockServer
+from support.waiting import wait_until
 
 APIS = ["vllm", "sglang", "llamacpp", "openai", "gemini"]
 
@@ -239,13 +239,6 @@ def test_cost_is_estimated_counted_and_capped(serve):
     with pytest.raises(VerifierError, match="spending cap"):
         VerifierReward(capped)(prompts=["p"] * 4, completions=candidates, answer=["1"] * 4)
     assert 0 < capped.usage.cost <= 1e-3
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("api", ["vllm", "gemini"])
