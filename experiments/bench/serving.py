@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import count, cycle
+from statistics import fmean
 from typing import Any
 
 import aiohttp
@@ -55,7 +56,7 @@ def serve(config: BenchConfig) -> Measurements:
 
 
 def proxy(config: BenchConfig) -> Measurements:
-    """50 agents, each on a conversation of 40 kB, behind a mock that answers in a second, and an instant stand-in model.
+    """50 agents, each on a conversation of 40 kB, with a mock that answers in a second and an instant stand-in model.
 
     The time that is ours is a request's, less that second. It includes the tournament's own and the mock's.
     """
@@ -86,8 +87,14 @@ def best_of(config: BenchConfig) -> Measurements:
     once = [float(np.mean([bool(x.correct) for x in problem.solutions])) for problem in tested]
     best = [float(labels[text]) for labels, text in zip(right, chosen, strict=True)]
     low, high = estimate(np.subtract(best, once).tolist())["ci95"] or (None, None)
-    means = {"pass_at_1": once, "best_of_4": best, "oracle": [any(labels.values()) for labels in right]}
-    return {name: float(np.mean(values)) for name, values in means.items()} | {"gain_from": low, "gain_to": high}
+    oracle = [float(any(labels.values())) for labels in right]
+    return {
+        "pass_at_1": fmean(once),
+        "best_of_4": fmean(best),
+        "oracle": fmean(oracle),
+        "gain_from": low,
+        "gain_to": high,
+    }
 
 
 async def _ask(session: aiohttp.ClientSession, url: str, messages: list[dict[str, str]]) -> str:

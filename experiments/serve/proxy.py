@@ -62,7 +62,7 @@ class Proxy:
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             return error_reply(400, f"The body must be a JSON object in the API's form: {error}")
         work = asyncio.create_task(self._choose(request, raw, body, turns, began))
-        gone, starting = asyncio.create_task(request.receive()), asyncio.create_task(began.wait())
+        gone, starting = asyncio.ensure_future(request.receive()), asyncio.create_task(began.wait())
         try:
             if body.get("stream"):  # The status must wait for the upstream's, but a keep-alive not for long.
                 await asyncio.wait(

@@ -61,7 +61,10 @@ def test_the_official_clients_need_only_another_base_url():
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "0.9"
             first = client.responses.create(model="agent", input="Begin.")
             client.responses.create(model="agent", input="Go on.", previous_response_id=first.id)
-            assert (first.output_text, "Begin." in backend.batches[-1][0].task[0]) == ("0.9", True)
+            assert (first.output_text, "Begin." in [x for batch in backend.batches for x in batch][-1].task[0]) == (
+                "0.9",
+                True,
+            )
             assert [model.id for model in client.models.list()] == ["agent"]
         with anthropic.Anthropic(base_url=url, api_key="theirs") as client:
             with client.messages.stream(model="agent", messages=ASKED, max_tokens=9) as stream:
