@@ -20,6 +20,8 @@ def add_error_replies(app: FastAPI) -> None:
     def invalid(request: Request, error: Exception) -> JSONResponse:
         if not isinstance(error, RequestValidationError):
             return error_reply(422, str(error))
+        if "json" not in request.headers.get("content-type", ""):
+            return error_reply(415, "Send the body with the header Content-Type: application/json")
         causes = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:3])
         return error_reply(422, "; ".join(causes))
 

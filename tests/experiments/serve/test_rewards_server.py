@@ -94,6 +94,10 @@ def test_a_web_page_can_neither_call_nor_read_it(served, headers):
     ]
 
 
+def test_a_body_that_is_not_declared_as_json_is_named(served):
+    assert "Content-Type" in served[1].post("/rank", content="{}").text
+
+
 def test_another_address_needs_a_token_which_every_route_but_health_asks_for(monkeypatch):
     verifier = Verifier(NumberBackend())
     with pytest.raises(ValueError, match="needs a token"):
