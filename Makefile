@@ -7,7 +7,7 @@ LLAMA := $(VENV)/llama
 # LeRobot's data extra has no build for Python 3.15.
 HAS_LEROBOT_DATA = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info < (3, 15)))')
 
-.PHONY: demo test lint docs test-servers test-pi0 test-packaging test-gpu test-browser test-slurm renderer
+.PHONY: demo test lint docs test-servers test-vllm test-pi0 test-packaging test-gpu test-browser test-slurm renderer
 
 demo: $(VENV)/ready renderer
 	$(BIN)/verifier-rl demo
@@ -27,6 +27,9 @@ docs: $(VENV)/ready
 
 test-servers: $(LLAMA)/ready
 	VERIFIER_RL_LLAMACPP=$(LLAMA) $(BIN)/pytest -m llamacpp
+
+test-vllm: $(VENV)/vllm/ready
+	VERIFIER_RL_VLLM=$(VENV)/vllm $(BIN)/pytest -m vllm tests/rewards/backends/test_vllm.py
 
 test-pi0: $(VENV)/pi0/ready renderer
 	$(VENV)/pi0/bin/pytest -m "pi0 $(if $(HAS_LEROBOT_DATA),,and not lerobot_data)" tests/wrappers/test_pi0.py
@@ -67,6 +70,10 @@ $(VENV)/pi0/ready: $(VENV)/ready
 
 $(LLAMA)/ready: $(VENV)/ready tests/support/prepare_llamacpp.sh
 	bash tests/support/prepare_llamacpp.sh $(LLAMA) $(BIN)/python
+	touch $@
+
+$(VENV)/vllm/ready: $(VENV)/ready tests/support/prepare_vllm.sh tests/support/vllm_kernels.py
+	bash tests/support/prepare_vllm.sh $(VENV)/vllm $(BIN)/python
 	touch $@
 
 # MuJoCo needs OpenGL. Where it is missing, root installs it, and anyone else is told the command on first use.

@@ -55,13 +55,19 @@ class GrpoRun:
     group_size: int = 16
     micro_batch: int = 8
     """Completions in one forward pass on one device."""
+    generation_batch: int | None = None
+    """The most completions that one process generates at once, without vLLM. Unset: all those of a step."""
     new_tokens: int = 512
     temperature: float = 1.0
     learning_rate: float = 2e-5
     lora_rank: int = 32
     """0 trains all the weights."""
     vllm: bool = False
-    """Generate with vLLM on the training GPUs."""
+    """Generate with vLLM on the training GPUs. It needs the vllm extra."""
+    vllm_memory: float = 0.5
+    """The share of each GPU for vLLM's copy of the weights, and its keys and values."""
+    vllm_context: int = 4096
+    """The most tokens in a prompt and its completion."""
     preference: Literal["verifier", "random", "oracle"] = "verifier"
     """random ignores the completions, as a control. oracle checks each step of a sums solution exactly."""
     evaluations: int = 9
@@ -74,10 +80,27 @@ class GrpoRun:
     sums: SumsConfig = field(default_factory=SumsConfig)
 
     def __post_init__(self) -> None:
-        for name in ("steps", "groups", "micro_batch", "new_tokens", "evaluations"):
+        for name in ("steps", "groups", "micro_batch", "new_tokens", "evaluations", "vllm_context"):
             check_int(name, getattr(self, name), 1)
         for name in ("eval_limit", "lora_rank", "seed"):
             check_int(name, getattr(self, name), 0)
         check_int("group_size", self.group_size, 2)
+        check_number("vllm_memory", self.vllm_memory, 0.01, 1)
+        if self.generation_batch is not None:
+            check_int("generation_batch", self.generation_batch, self.group_size)
         if self.preference == "oracle" and self.task != "sums":
             raise ValueError("The oracle checks only the steps of the sums task")
+
+    def batches(self, processes: int) -> tuple[int, int, int]:
+        """One process's completions in a forward pass, in a call to generate, and in a step."""
+        step, left_over = divmod(self.groups * self.group_size, processes)
+        if left_over:
+            raise ValueError(f"groups × group_size must divide among the {processes} processes")
+        limit = step if self.vllm else self.generation_batch or step
+        generated = max(n for n in range(1, limit + 1) if step % n == 0 and n * processes % self.group_size == 0)
+        return largest_divisor(generated, self.micro_batch), generated, step
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    """The largest batch, of at most `limit`, into which `number` items divide evenly."""
+    return max(size for size in range(1, limit + 1) if number % size == 0)

@@ -8,6 +8,8 @@ from typing import Literal, get_args
 from verifier_rl.configs.checks import check_choice, check_int, check_number
 
 LETTERS = "ABCDEFGHIJKLMNOPQRST"
+GOOGLE = ("gemini:", "vertex:")
+"""What the names of models on the Gemini API and on Vertex AI begin with."""
 
 Readout = Literal["strengths", "wins"]
 Schedule = Literal["pivots", "ring"]
@@ -23,7 +25,7 @@ class VerifierConfig:
     Most uses need only these few. Every field is described where it is defined.
 
     Args:
-        model: A Hub id or a folder; with base_url, the name that the server knows; or gemini:NAME.
+        model: A Hub id or a folder; with base_url, the name that the server knows; gemini:NAME; or vertex:NAME.
         rubric: general, math, robot, code, or a TOML file. Unset: robot for progress over frames, otherwise general.
         analysis: Let the model write an analysis before the score is read.
         cache: A SQLite file that keeps every read, across runs and processes.
@@ -39,7 +41,7 @@ class VerifierConfig:
     """
 
     model: str | None = None
-    """A Hub id or a folder; with base_url, the name that the server knows; or gemini:NAME."""
+    """A Hub id or a folder; with base_url, the name that the server knows; gemini:NAME; or vertex:NAME."""
     rubric: str | None = None
     """general, math, robot, code, or a TOML file. Unset: robot for progress over frames, otherwise general."""
     criteria: int | tuple[str, ...] | None = None
@@ -69,7 +71,7 @@ class VerifierConfig:
     seed: int = 0
     """For the tournament's ring and the sampled analysis."""
     device: str = "auto"
-    """A torch device. auto takes a GPU when there is one."""
+    """A torch device. auto takes this process's GPU, or all of them for a model that is too large for one."""
     dtype: Precision = "auto"
     """auto is bfloat16 on a GPU and float32 on a CPU. fast is also bfloat16 on a CPU with instructions for it."""
     compile: bool = False
@@ -83,7 +85,7 @@ class VerifierConfig:
     api: Api = "auto"
     """Which server that is. auto asks it."""
     key_variable: str | None = None
-    """The environment variable that holds the key. OpenAI's and Gemini's own are used only for their own hosts."""
+    """The environment variable that holds the key. OpenAI's and Google's own are used only for their own hosts."""
     extra_body: str | None = None
     """A JSON object to add to each request to base_url."""
     analyst: str | None = None
@@ -100,6 +102,11 @@ class VerifierConfig:
     """Per million tokens sent to a server, and per million that it writes."""
     max_cost: float | None = None
     """Send no request that would take the cost past this."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the model runs on a server, and not in this process."""
+        return self.base_url is not None or (self.model or "").startswith((*GOOGLE, "http://", "https://"))
 
     def __post_init__(self) -> None:
         check_int("granularity", self.granularity, 2, len(LETTERS))

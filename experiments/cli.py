@@ -12,10 +12,10 @@ from tyro.conf import subcommand
 from verifier_rl.configs.checks import check_choice
 from verifier_rl.configs.presets import PRESETS, Preset, load_preset
 from verifier_rl.experiments import commands
-from verifier_rl.experiments.commands import Compare, Train
+from verifier_rl.experiments.commands import Check, Compare, Train
 from verifier_rl.rewards.errors import VerifierError
 
-_PRESET_HELP = f"train and compare take a preset: your own TOML file, or one of {', '.join(PRESETS)}."
+_PRESET_HELP = f"check, train and compare take a preset: your own TOML file, or one of {', '.join(PRESETS)}."
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _presets(words: Sequence[str]) -> dict[str, Preset]:
     """The built-in presets, and the file that the command line names in place of one."""
     match words:
-        case ["train" | "compare", name, *_] if not name.startswith("-"):
+        case ["check" | "train" | "compare", name, *_] if not name.startswith("-"):
             return {each: load_preset(each) for each in (*PRESETS, name)}
     return {each: load_preset(each) for each in PRESETS}
 
 
 def _subcommands(presets: Mapping[str, Preset]) -> dict[str, object]:
-    """Each command as a type for tyro. Below `train` and `compare` is a subcommand for each preset."""
-    train, compare = {}, {}
+    """Each command as a type for tyro. Below `check`, `train` and `compare` is a subcommand for each preset."""
+    check, train, compare = {}, {}, {}
     for name, preset in presets.items():
         stem = Path(name).stem
+        check[name] = _with_defaults(name, Check(preset.run, Path("runs")))
         train[name] = _with_defaults(name, Train(preset.run, Path("runs/train", stem)))
         compare[name] = _with_defaults(name, Compare(preset.run, Path("runs/compare", stem), preset.arms, preset.seeds))
-    subcommands = {"train": _on_preset("train", train, Train), "compare": _on_preset("compare", compare, Compare)}
+    subcommands = {
+        "check": _on_preset("check", check, Check),
+        "train": _on_preset("train", train, Train),
+        "compare": _on_preset("compare", compare, Compare),
+    }
     for function in commands.FUNCTIONS:
         subcommands[function.__name__] = Annotated[object, subcommand(function.__name__, constructor=function)]
     return subcommands
@@ -69,7 +74,7 @@ def _on_preset(name: str, presets: Mapping[str, object], command: type) -> objec
     return Annotated[kind, subcommand(name, description=command.__doc__)]
 
 
-def _with_defaults(name: str, command: Train[Any] | Compare[Any]) -> object:
+def _with_defaults(name: str, command: Check[Any] | Train[Any] | Compare[Any]) -> object:
     """A subcommand whose flags are the fields of the command's kind of run, and whose defaults are its values."""
     description = f"{type(command.config).__doc__} Each flag defaults to the value in {name}."
     kind = type(command)[type(command.config)]  # type: ignore[index]

@@ -13,7 +13,7 @@ from tyro.conf import Positional
 
 from verifier_rl.configs.bench import BenchConfig
 from verifier_rl.configs.fit import AuditConfig, FitConfig
-from verifier_rl.configs.presets import Run
+from verifier_rl.configs.presets import Run, arm_of
 from verifier_rl.configs.serve import ServeConfig
 from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.configs.verifier import VerifierConfig
@@ -36,17 +36,40 @@ def demo(out: Path = Path("runs/demo"), steps: int = 16_000) -> None:
 
 
 @dataclass(frozen=True)
+class Check[R: Run]:
+    """Whether a run of a preset can start here, and what its verifier will cost."""
+
+    config: Flat[R]
+    out: Path
+    """Where the run would be kept."""
+
+    def run(self) -> None:
+        """Print each finding, and fail if one did."""
+        from verifier_rl.experiments.check import check_run
+
+        findings = check_run(self.config, str(self.out))
+        print(*findings, sep="\n")
+        if not all(finding.passed for finding in findings):
+            sys.exit(1)
+
+
+@dataclass(frozen=True)
 class Train[R: Run]:
     """One run of a preset. Any field can be set by a flag, and a run that was stopped resumes."""
 
     config: Flat[R]
     out: Path
     """The run's folder."""
+    check: bool = True
+    """First check that the run can start."""
 
     def run(self) -> None:
         """Train, and print how success changed."""
-        from verifier_rl.experiments.runs import train
+        from verifier_rl.experiments.check import require_ready
+        from verifier_rl.experiments.runs import records, train
 
+        if self.check and not (self.out / records.RECORD).exists():
+            require_ready([self.config], str(self.out))
         curve = train(self.config, self.out)["curve"]
         if curve:
             first, last = curve[0]["success"], curve[-1]["success"]
@@ -68,11 +91,17 @@ class Compare[R: Run]:
     """How many runs go at once. Unset: one per core, or one where there is a GPU."""
     slurm: str | None = None
     """submitit's parameters as a JSON object, to run on a cluster."""
+    check: bool = True
+    """First check that the runs can start. Not with Slurm, whose jobs run on other machines."""
 
     def run(self) -> None:
         """Run the comparison, and print its table."""
+        from verifier_rl.experiments.check import require_ready
         from verifier_rl.experiments.compare import compare
+        from verifier_rl.experiments.runs.records import RECORD
 
+        if self.check and self.arms and self.slurm is None and not any(self.out.glob(f"*/*/{RECORD}")):
+            require_ready([arm_of(self.config, arm, 0) for arm in self.arms], str(self.out))
         slurm = None if self.slurm is None else json.loads(self.slurm)
         summary = compare(self.config, self.out, self.arms, self.seeds, workers=self.workers, slurm=slurm)
         _show(summary, self.out)

@@ -62,7 +62,7 @@ class Verifier:
     place. As a context manager, a verifier calls `close` at the end of the block.
 
     Args:
-        model: A Hub id or a folder; with `base_url`, the name that the server knows; `gemini:NAME`; the URL of
+        model: A Hub id or a folder; with `base_url`, the name that the server knows; `vertex:NAME`; the URL of
             `verifier-rl serve`; or a back end that is already loaded, such as another verifier's `backend`.
         rubric: "general", "math", "robot", "code", a TOML file or a `Rubric`. None is "robot" for progress over frames,
             and "general" otherwise.

@@ -1,4 +1,4 @@
-"""π0 as a base policy for DSRL on LIBERO, from LeRobot or from openpi."""
+"""π0 as a base policy for DSRL on LIBERO, from LeRobot or behind openpi's interface."""
 
 import json
 from collections.abc import Sequence
@@ -100,7 +100,7 @@ def _image_keys(config: Any, preprocessor: Any) -> list[str]:
 
 
 class OpenPi0:
-    """An in-process openpi `Policy` for LIBERO, which normalises by itself. Its `infer` takes one env at a time."""
+    """A LIBERO policy with openpi's `infer(observation, noise=...)`, which normalises, and takes one env at a time."""
 
     cameras: Sequence[str] = CAMERAS
 

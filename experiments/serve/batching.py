@@ -86,5 +86,4 @@ def on_backend(verifier: Verifier, backend: Backend) -> Verifier:
 
 def for_many_threads(verifier: Verifier) -> Verifier:
     """The verifier, with its reads merged. A model on another server takes their requests side by side as it is."""
-    elsewhere = verifier.config.base_url or (verifier.config.model or "").startswith(("gemini:", "http://", "https://"))
-    return verifier if elsewhere else on_backend(verifier, _Batching(verifier.backend))
+    return verifier if verifier.config.is_remote else on_backend(verifier, _Batching(verifier.backend))

@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from verifier_rl.configs.verifier import VerifierConfig
+from verifier_rl.configs.verifier import GOOGLE, VerifierConfig
 from verifier_rl.rewards.backends.base import Backend, Memory, Sampling, Usage, close_backend
 from verifier_rl.rewards.backends.cache import CachedBackend
 from verifier_rl.rewards.errors import VerifierError, needs_extra
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.scoring.prompts import Query
 
-_GEMINI = "gemini:"
 _MODEL_ONLY = ("base_url", "api", "key_variable")
 _MODEL_AND_ANALYST = (
     "extra_body",
@@ -98,7 +97,7 @@ def _with_cache(present: Backend, inner: Backend, path: Path, min_mass: float) -
 def _open_model(config: VerifierConfig, api_key: str | None, usage: Usage) -> Backend:
     if config.model is None:
         raise VerifierError("This verifier was built on a live model, so another process cannot load it")
-    on_openai_api = config.base_url is not None and not config.model.startswith(_GEMINI)
+    on_openai_api = config.base_url is not None and not config.model.startswith(GOOGLE)
     if not on_openai_api and (unused := _changed(config, ["api"] if config.analyst_url else ["api", "extra_body"])):
         warnings.warn(
             f"{config.model} is not on an OpenAI-compatible base_url, so it ignores {' and '.join(unused)}",
@@ -108,10 +107,10 @@ def _open_model(config: VerifierConfig, api_key: str | None, usage: Usage) -> Ba
         from verifier_rl.rewards.backends.served import ServedBackend
 
         return ServedBackend(config.model, config, api_key, usage)
-    if config.model.startswith(_GEMINI):
+    if config.model.startswith(GOOGLE):
         with needs_extra("gemini"):
             from verifier_rl.rewards.backends.remote.gemini import GeminiBackend
-        return GeminiBackend(config.model.removeprefix(_GEMINI), config, api_key, usage)
+        return GeminiBackend(config.model, config, api_key, usage)
     if config.base_url is not None:
         with needs_extra("openai"):
             from verifier_rl.rewards.backends.remote.openai_api import OpenAIBackend

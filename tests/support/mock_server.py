@@ -27,8 +27,9 @@ class MockServer(ThreadingHTTPServer):
         self.names = ["judge"]
         self.bodies, self.headers, self.spans = [], [], []
         self.lock, self.busy, self.most_busy = threading.Lock(), 0, 0
-        self.url = f"http://127.0.0.1:{self.server_port}" + "/v1" * (api != "gemini")
-        self.model = "gemini:gemini-2.5-flash" if api == "gemini" else "judge"
+        self.url = f"http://127.0.0.1:{self.server_port}" + "/v1" * (api not in ("gemini", "vertex"))
+        self.owner = api
+        self.model = f"{api}:gemini-2.5-flash" if api in ("gemini", "vertex") else "judge"
         self.down, self.stopped = False, threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -109,7 +110,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         card = {
-            "owned_by": self.server.api,
+            "owned_by": self.server.owner,
             "root": self.server.root,
             "max_model_len": self.server.context,
         }

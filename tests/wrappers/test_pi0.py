@@ -15,6 +15,8 @@ from safetensors.torch import load_file, save_file
 from verifier_rl import DSRL, Verifier, fit_verifier
 from verifier_rl.configs.fit import FitConfig
 from verifier_rl.experiments import compare
+from verifier_rl.experiments.check.machine import Needs
+from verifier_rl.experiments.check.robot import check_pi0
 from verifier_rl.experiments.cli import main
 from verifier_rl.rewards.data.read_rollouts import read_rollouts
 from verifier_rl.wrappers.pi0 import CAMERAS, LeRobotPi0
@@ -111,6 +113,15 @@ def test_a_batch_equals_its_envs_one_by_one_and_actions_are_unnormalised(checkpo
     alone = policy.act({name: rows[1:] for name, rows in observations.items()}, noise[1:], ["drop it"])
     np.testing.assert_allclose(both[1:], alone, atol=1e-5)
     np.testing.assert_allclose(both, np.full((2, 50, 7), 0.25), atol=0.1)
+
+
+def test_the_check_finds_a_checkpoint_without_statistics(checkpoint, tmp_path):
+    assert "statistics" in check_pi0(str(checkpoint), Needs())
+    file = shutil.copytree(checkpoint, tmp_path / "bare") / "policy_preprocessor.json"
+    steps = [step | {"state_file": None} for step in json.loads(file.read_text())["steps"]]
+    file.write_text(json.dumps({"steps": steps}))
+    with pytest.raises(ValueError, match="no normalisation statistics"):
+        check_pi0(str(file.parent), Needs())
 
 
 @pytest.mark.parametrize("damage", ["no file", "one tensor"])

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from verifier_rl.configs.grpo import GrpoRun
+from verifier_rl.configs.grpo import GrpoRun, largest_divisor
 from verifier_rl.experiments.runs import Correctness
 from verifier_rl.experiments.runs.grpo.resuming import REWARD_STATE, last_checkpoint, stop_requests
 from verifier_rl.experiments.runs.grpo.setup import base_policy, build_verifier, problem_sets
@@ -100,10 +100,7 @@ def train_grpo(
 def _arguments(config: GrpoRun, out: Path, test_size: int) -> trl.GRPOConfig:
     gpu = torch.cuda.is_available()
     processes = accelerate.PartialState(cpu=not gpu).num_processes
-    per_process, left_over = divmod(config.groups * config.group_size, processes)
-    if left_over:
-        raise ValueError(f"groups × group_size must divide among the {processes} processes")
-    micro_batch = _divisor(per_process, config.micro_batch)
+    micro_batch, generated, per_process = config.batches(processes)
     interval = max(1, config.steps // config.evaluations)
     arguments = trl.GRPOConfig(
         str(out),
@@ -111,6 +108,7 @@ def _arguments(config: GrpoRun, out: Path, test_size: int) -> trl.GRPOConfig:
         num_generations=config.group_size,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=per_process // micro_batch,
+        steps_per_generation=generated // micro_batch,
         max_completion_length=config.new_tokens,
         temperature=config.temperature,
         chat_template_kwargs={"enable_thinking": config.thinking},
@@ -119,9 +117,11 @@ def _arguments(config: GrpoRun, out: Path, test_size: int) -> trl.GRPOConfig:
         beta=0.0,
         scale_rewards="none",
         use_vllm=config.vllm,
+        vllm_gpu_memory_utilization=config.vllm_memory,
+        vllm_max_model_length=config.vllm_context,
         num_generations_eval=1,
         # Batches are averaged with equal weight, so they must be of equal size.
-        per_device_eval_batch_size=_divisor(math.ceil(test_size / processes), 4 * config.micro_batch),
+        per_device_eval_batch_size=largest_divisor(math.ceil(test_size / processes), 4 * config.micro_batch),
         eval_strategy="steps",
         eval_steps=interval,
         save_steps=interval,
@@ -136,10 +136,6 @@ def _arguments(config: GrpoRun, out: Path, test_size: int) -> trl.GRPOConfig:
     # The keyword is the first of these in transformers 5.22, which LeRobot needs, and deprecated after it.
     arguments.gradient_checkpointing = arguments.activation_checkpointing = gpu
     return arguments
-
-
-def _divisor(number: int, limit: int) -> int:
-    return max(size for size in range(1, limit + 1) if number % size == 0)
 
 
 def _samples(trainer: trl.GRPOTrainer) -> list[tuple[str, str]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -42,27 +43,20 @@ class Pass:
     `sparse`, a long pass attends through a compiled kernel.
     """
 
-    def __init__(
-        self,
-        nodes: Sequence[Node],
-        past: Past,
-        next_leaf: int,
-        device: torch.device,
-        last_layer: int | None,
-        sparse: bool,
-    ) -> None:
-        self.nodes, self._past, self._device, self.last_layer = nodes, past, device, last_layer
+    def __init__(self, nodes: Sequence[Node], past: Past, next_leaf: int, last_layer: int | None, sparse: bool) -> None:
+        self.nodes, self._past, self.last_layer = nodes, past, last_layer
         self.sizes = [len(node.piece.ids) for node in nodes]
         self._read = np.cumsum(self.sizes) - 1
-        self.read = to_device(self._read, device)
+        # A model's layers may lie on several devices, and each needs its own indices and masks.
+        self.read = cache(partial(to_device, self._read))
         self._sparse = sparse and sum(self.sizes) > TILE
         places = np.repeat([(node.first, node.last, node.depth) for node in nodes], self.sizes, axis=0).T
         places[2] += np.concatenate([np.arange(size) for size in self.sizes])
         self._places = np.concatenate([past.places, places], axis=1)
         keep = np.flatnonzero(self._places[1] > next_leaf)
-        self._keep = selector(keep, device)
+        self._keep = cache(partial(selector, keep))
         self.kept = Past(self._places[:, keep])
-        self._masks: dict[tuple[int | None, bool], DenseBlocks | SparseTiles] = {}
+        self._masks: dict[tuple[int | None, bool, torch.device], DenseBlocks | SparseTiles] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """[1, heads, tokens, size] in, [1, tokens, heads, size] out."""
@@ -70,16 +64,19 @@ class Pass:
         if layer in self._past.layers:
             old_key, old_value = self._past.layers[layer]
             key, value = torch.cat([old_key, key]), torch.cat([old_value, value])
-        self.kept.layers[layer] = (key[self._keep], value[self._keep])
-        kind = window, layer == self.last_layer
+        keep = self._keep(key.device)
+        self.kept.layers[layer] = (key[keep], value[keep])
+        kind = window, layer == self.last_layer, key.device
         if kind not in self._masks:
             self._masks[kind] = self._mask(*kind, query.dtype)
         output = self._masks[kind].attend(query[0], key.transpose(0, 1), value.transpose(0, 1), scale)[None]
         # A compiled layer would otherwise be compiled again for each shape of tensor that this is a view of.
         return output if output.requires_grad else output.detach()
 
-    def _mask(self, window: int | None, only_read: bool, dtype: torch.dtype) -> DenseBlocks | SparseTiles:
-        layout = Layout(self._places, self._past.places.shape[1], window, self._device)
+    def _mask(
+        self, window: int | None, only_read: bool, device: torch.device, dtype: torch.dtype
+    ) -> DenseBlocks | SparseTiles:
+        layout = Layout(self._places, self._past.places.shape[1], window, device)
         if self._sparse:
             return SparseTiles(layout)
         return DenseBlocks(layout, layout.start + (self._read if only_read else np.arange(sum(self.sizes))), dtype)
@@ -112,7 +109,7 @@ class _AtReadTokens(torch.nn.Module):
 
     @_uncompiled
     def forward(self, hidden: Tensor) -> Tensor:
-        read = _current.get().read
+        read = _current.get().read(hidden.device)
         return torch.zeros_like(hidden).index_copy_(1, read, self.inner(hidden[:, read]))
 
 

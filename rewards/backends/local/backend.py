@@ -52,7 +52,7 @@ class LocalBackend:
         self._frozen, self._lock = frozen, threading.Lock()
         self._output_layer = model.get_output_embeddings()
         letters = self.tokens.letters()
-        self._letter_ids = torch.tensor(list(letters), device=model.device)
+        self._letter_ids = torch.tensor(list(letters), device=self._output_layer.weight.device)
         self._to_levels = np.eye(len(LETTERS))[list(letters.values())]
         self._stops = {self.tokens.tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id).tolist()}
         self.guarded(lambda: check_against_plain(model, Engine(model, vision, 16, Usage()), self.tokens.text))
@@ -144,6 +144,7 @@ class LocalBackend:
 
     def _letters(self, hidden: Tensor) -> Floats:
         """Each level's share of the whole vocabulary's probability, with its spellings added up."""
+        hidden = hidden.to(self._letter_ids.device)
         logits = self._output_layer(hidden).float()
         # Half-precision logits are rounded to about 0.1, which would tie close scores.
         exact = hidden.float() @ self._output_layer.weight[self._letter_ids].float().T

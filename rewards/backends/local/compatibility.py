@@ -38,5 +38,5 @@ def check_against_plain(model: PreTrainedModel, engine: Engine, tokenize: Callab
     ids = torch.from_numpy(np.concatenate([root.ids, second.ids]))[None].to(model.device)
     # Through the class, since a trainer wraps the instance's forward in autocast.
     plain = type(model).forward(model, input_ids=ids, use_cache=False).logits[0, -1].float()
-    if not (tree - plain).std() <= (0.01 if model.dtype == torch.float32 else 0.2) * plain.std():
+    if not (tree.to(plain.device) - plain).std() <= (0.01 if model.dtype == torch.float32 else 0.2) * plain.std():
         raise VerifierError(f"{refusal}: with shared prefixes, its logits differ from a plain forward pass")

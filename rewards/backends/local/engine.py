@@ -54,7 +54,7 @@ class Engine:
     """Runs sequences of pieces through a model's decoder as one prefix tree, `budget` tokens at a time."""
 
     def __init__(self, model: PreTrainedModel, vision: Vision | None, budget: int | None, usage: Usage) -> None:
-        self.decoder, self.device = model.get_decoder(), model.device
+        self.decoder, self.device = model.get_decoder(), model.get_input_embeddings().weight.device
         self.vision, self.usage = vision, usage
         self.budget = budget or (1024 if self.device.type == "cpu" else 8192)
         layers = getattr(self.decoder, "layers", ())
@@ -138,7 +138,7 @@ class Engine:
                 next_leaf = EVERY_LEAF
             images = [node.piece.image for node in batch if node.piece.image]
             encoded |= self._encode([image for image in dict.fromkeys(images) if image not in encoded])
-            current = Pass(batch, past, next_leaf, self.device, self.last_layer, self._sparse)
+            current = Pass(batch, past, next_leaf, self.last_layer, self._sparse)
             hidden = self._forward(current, [encoded[image] for image in images])
             past = current.kept
             uses.subtract(images)
@@ -172,7 +172,7 @@ class Engine:
         extras: dict[str, Any] = {}
         if images:
             visual = self._tensor(np.repeat([node.piece.image is not None for node in nodes], current.sizes))[None]
-            replacements, *deeper = torch.cat(images, dim=1)
+            replacements, *deeper = torch.cat(images, dim=1).to(self.device)
             embeddings[visual] = replacements.to(embeddings.dtype)
             if deeper:
                 extras = {"visual_pos_masks": visual, "deepstack_visual_embeds": deeper}
@@ -180,8 +180,8 @@ class Engine:
         with tree_mixing(self.decoder, current), fast_products(embeddings):
             output = self.decoder(inputs_embeds=embeddings, position_ids=positions, use_cache=False, **extras)
         self.usage.computed_tokens += ids.numel()
-        hidden: Tensor = output.last_hidden_state[0, current.read]
-        return hidden
+        states: Tensor = output.last_hidden_state[0]
+        return states[current.read(states.device)]
 
     def _tensor(self, array: NDArray[np.generic]) -> Tensor:
         return to_device(array, self.device)

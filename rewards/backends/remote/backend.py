@@ -202,8 +202,7 @@ class RemoteBackend(ABC):
         self.usage.images += 1
         return data.getvalue()
 
-    @staticmethod
-    def _no_logprobs(cause: str) -> VerifierError:
+    def _no_logprobs(self, cause: str) -> VerifierError:
         return FatalVerifierError(
             f"{cause}. Use the two-stage mode, in which it only writes the analysis: "
             "Verifier(open_model, analyst=this_model, analyst_url=its_url)"

@@ -1,4 +1,4 @@
-"""Google's Gemini API."""
+"""Gemini, on Google's Gemini API or on Vertex AI."""
 
 from typing import Any
 
@@ -14,34 +14,42 @@ from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.scoring.prompts import GRADE_NOW, Query
 
-_HOST = "https://generativelanguage.googleapis.com"
+_SERVICES = {
+    "gemini": ("https://generativelanguage.googleapis.com", ("GEMINI_API_KEY", "GOOGLE_API_KEY")),
+    "vertex": ("https://aiplatform.googleapis.com", ("VERTEX_API_KEY",)),
+}
+"""Each one's host, and the variables that may hold its key."""
 _DROPPED = ("RemoteProtocolError", "ReadError", "WriteError")
 """The SDK does not retry a dropped connection, so it is treated as a truncated reply."""
 
 
 class GeminiBackend(RemoteBackend):
-    """A model on Google's Gemini API.
+    """A model named `gemini:NAME` or `vertex:NAME`.
 
     Gemini cannot continue from a tag, so it writes the tags, and the top 20 tokens after each are read.
     """
 
-    def __init__(self, model: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
-        key = find_key(key, config.key_variable, () if config.base_url else ("GEMINI_API_KEY", "GOOGLE_API_KEY"))
+    def __init__(self, name: str, config: VerifierConfig, key: str | None, usage: Usage) -> None:
+        self._service, _, model = name.partition(":")
+        self._host, variables = _SERVICES[self._service]
+        key = find_key(key, config.key_variable, () if config.base_url else variables)
         if key is None and config.base_url is None:
-            raise FatalVerifierError(f"{model} needs a key: set GEMINI_API_KEY")
+            raise FatalVerifierError(f"{model} needs a key: set {variables[0]}")
         super().__init__(model, config, key, usage)
 
     def _open_client(self) -> None:
         config = self.config
         options = types.HttpOptions(
-            base_url=config.base_url or _HOST,
+            base_url=config.base_url or self._host,
             timeout=round(1000 * config.timeout),
             retry_options=types.HttpRetryOptions(
                 attempts=sdk_retries(config) + 1, initial_delay=0.5, max_delay=8, jitter=0.2
             ),
         )
         # With no key of ours, the SDK would take Google's from the environment.
-        self._client = genai.Client(api_key=self._key or "none", vertexai=False, http_options=options)
+        self._client = genai.Client(
+            api_key=self._key or "none", vertexai=self._service == "vertex", http_options=options
+        )
 
     def _close_client(self) -> None:
         self._client.close()
@@ -66,6 +74,11 @@ class GeminiBackend(RemoteBackend):
         if not text:
             raise ValueError("the analysis is null; a thinking model may need more analysis_tokens")
         return str(text)
+
+    def _no_logprobs(self, cause: str) -> VerifierError:
+        if self._service == "gemini":
+            cause += f". Vertex AI may have them, as vertex:{self.model}"
+        return super()._no_logprobs(cause)
 
     def _generate(self, query: Query, analysis: str, longest: int, **settings: Any) -> Any:
         parts = [

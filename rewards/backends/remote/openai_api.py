@@ -16,7 +16,14 @@ import openai
 from verifier_rl.configs.verifier import LETTERS, VerifierConfig
 from verifier_rl.rewards.backends.base import Sampling, Usage
 from verifier_rl.rewards.backends.remote.backend import NoLogprobs, RemoteBackend, find_key
-from verifier_rl.rewards.backends.remote.openai_server import Server, identify, list_models, make_client, still_serves
+from verifier_rl.rewards.backends.remote.openai_server import (
+    Server,
+    identify,
+    list_models,
+    make_client,
+    refuse_altered_prompt,
+    still_serves,
+)
 from verifier_rl.rewards.backends.remote.replies import Alternatives, after_tags, letter_probabilities
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.scoring.evidence import Floats, has_image
@@ -168,6 +175,7 @@ class OpenAIBackend(RemoteBackend):
                 raise
             self._length_field = "max_completion_tokens"  # As Azure's reasoning models demand.
             return self._chat(query, longest, **request)
+        refuse_altered_prompt(self.connect(), query, (reply.get("usage") or {}).get("prompt_tokens"))
         choice: dict[str, Any] = reply["choices"][0]
         return choice
 

@@ -9,10 +9,15 @@ from typing import Any
 import openai
 
 from verifier_rl.configs.verifier import LETTERS, VerifierConfig
-from verifier_rl.rewards.backends.costs import sdk_retries
-from verifier_rl.rewards.errors import FatalVerifierError
+from verifier_rl.rewards.backends.costs import rough_tokens, sdk_retries
+from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
+from verifier_rl.rewards.scoring.evidence import Image
+from verifier_rl.rewards.scoring.prompts import Query
 
 _OPEN_SERVERS = ("vllm", "sglang", "llamacpp")
+_MOST_UNTILED = 128
+"""Tokens for one of SmolVLM's images. Tiled, it takes over 500."""
+UNTILED = '{"do_image_splitting": false, "size": {"longest_edge": 512}}'
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Server:
     """What its model list says about the weights."""
     letters: dict[int, int]
     """The level of each token id that spells a letter."""
+    owner: str
+    """Whom its list names as the model's owner. Ollama names "library"."""
 
 
 def make_client(config: VerifierConfig, key: str | None, is_openai: bool) -> openai.OpenAI:
@@ -73,12 +80,27 @@ def identify(
             spellings = [tokenize(api, card["id"], text) for text in (letter, f" {letter}")]
             letters |= {ids[0]: level for ids in spellings if len(ids) == 1}
     context, build = _described(card)
-    return Server(api, card["id"], context, build, letters)
+    return Server(api, card["id"], context, build, letters, str(card.get("owned_by")))
 
 
 def still_serves(server: Server, cards: list[dict[str, Any]]) -> bool:
     """Whether a model list says of the weights what it said before."""
     return any(_described(card)[1] == server.build for card in cards)
+
+
+def refuse_altered_prompt(server: Server, query: Query, tokens: int | None) -> None:
+    """Raise an error if the server's count of prompt `tokens` shows that it tiled the images, or cut the text."""
+    if not tokens:
+        return
+    images = sum(isinstance(part, Image) for part in query.evidence())
+    is_smolvlm = server.api == "vllm" and "smolvlm" in str(server.build).lower()
+    if is_smolvlm and images and tokens > rough_tokens(query) + _MOST_UNTILED * images:
+        raise FatalVerifierError(
+            f"This vLLM cuts each frame into tiles. Start it with --mm-processor-kwargs '{UNTILED}'"
+        )
+    # Ollama silently cuts a prompt to its context, or to half of it and two: few whole ones have just those lengths.
+    if server.owner == "library" and tokens >= 2048 and 1 in (tokens.bit_count(), (tokens - 2).bit_count()):
+        raise VerifierError(f"The server cut the prompt to {tokens} tokens. For Ollama, raise OLLAMA_CONTEXT_LENGTH.")
 
 
 def _described(card: dict[str, Any]) -> tuple[int | None, list[object]]:

@@ -1,13 +1,7 @@
 """A real llama.cpp server on loopback, with SmolLM2 and SmolVLM2."""
 
 import json
-import os
-import socket
-import subprocess
-import time
 import urllib.request
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,29 +9,12 @@ import pytest
 from verifier_rl import Verifier, VerifierError
 
 from support.models import TEXT_MODEL, VISION_MODEL
+from support.real_servers import llama_server
 from support.serving import serving
 
 pytestmark = pytest.mark.llamacpp
 TASK = "What is 12 times 12?"
 ANSWERS = ["12 * 12 = 144.", "It is 124,\nI think.", "No idea."]
-
-
-@contextmanager
-def llama_server(model, *options):
-    folder = Path(os.environ["VERIFIER_RL_LLAMACPP"])
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    command = [folder / "env/bin/llama-server", "-m", folder / f"{Path(model).name}.gguf", "-c", "4096", "-np", "2"]
-    options = [folder / option if option.endswith(".gguf") else option for option in options]
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", port, "--offline", *options]) as process:
-        try:
-            for _ in range(600):
-                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")

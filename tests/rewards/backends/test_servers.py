@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ from verifier_rl.rewards.backends.remote.replies import after_tags
 from support.mock_server import MockServer
 from support.waiting import wait_until
 
-APIS = ["vllm", "sglang", "llamacpp", "openai", "gemini"]
+APIS = ["vllm", "sglang", "llamacpp", "openai", "gemini", "vertex"]
 
 
 @pytest.fixture
@@ -152,7 +153,7 @@ def test_a_wrong_url_key_or_model_fails_on_the_first_call(serve):
     assert len(server.bodies) + len(hosted.bodies) <= 2
 
 
-@pytest.mark.parametrize("api", ["openai", "gemini"])
+@pytest.mark.parametrize("api", ["openai", "gemini", "vertex"])
 def test_an_api_without_logprobs_points_to_two_stages_which_work(serve, api):
     hosted, reader = serve(api), serve()
     hosted.fault = lambda n: "no logprobs"
@@ -364,3 +365,23 @@ def test_a_key_with_an_invisible_character_is_named_and_not_shown(serve):
     with pytest.raises(VerifierError, match="invisible") as caught:
         client(serve(), api_key="top\u200bsecret")
     assert "secret" not in repr(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("api", "root", "tokens", "error"),
+    [
+        ("vllm", "HuggingFaceTB/SmolVLM2-256M", 1200, "--mm-processor-kwargs"),
+        ("vllm", "HuggingFaceTB/SmolVLM2-256M", 230, None),
+        ("vllm", "Qwen/Qwen3-VL-8B", 4096, None),
+        ("library", "qwen3", 4096, "OLLAMA_CONTEXT_LENGTH"),
+        ("library", "qwen3", 2050, "OLLAMA_CONTEXT_LENGTH"),
+        ("library", "qwen3", 4100, None),
+        ("openai", "gpt", 4096, None),
+    ],
+)
+def test_a_prompt_that_the_server_tiled_or_cut_gives_no_score(serve, api, root, tokens, error):
+    server = serve("vllm" if api == "vllm" else "openai")
+    server.owner, server.root, chat = api, root, server.chat
+    server.chat = lambda body: (200, chat(body)[1] | {"usage": {"prompt_tokens": tokens}})
+    with pytest.raises(VerifierError, match=error) if error else nullcontext():
+        assert client(server).progress("t", [np.zeros((256, 256, 3), np.uint8)]) == pytest.approx([0.25])
