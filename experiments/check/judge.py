@@ -58,8 +58,8 @@ class Trial:
         if self._is_fitted:
             return "a fitted verifier reads each frame or solution once, and costs nothing"
         calls, usage = self._one_call()
-        text = f"{calls * usage.prompt_tokens / 1e6:,.1f}M prompt tokens before shared prefixes are merged"
-        text += f", and up to {calls * usage.generated_tokens / 1e6:,.1f}M written"
+        text = f"about {calls * usage.prompt_tokens:,} prompt tokens before shared prefixes are merged"
+        text += f", and up to {calls * usage.generated_tokens:,} written"
         if not self._settings.is_remote:
             return text
         priced = any(self._settings.prices)

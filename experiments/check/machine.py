@@ -19,7 +19,7 @@ class Needs:
     def check_memory(self) -> str:
         """Raise a `ValueError` if the parts cannot fit."""
         if not self.memory:
-            return "no large model is loaded"
+            return "no large model was counted"
         room, place = memory_here()
         text = f"{_added_up(self.memory)}, and {place} is {_gb(room)}"
         if sum(self.memory.values()) > room:

@@ -103,11 +103,11 @@ def test_a_server_without_logprobs_stops_a_run_before_it_begins(server, tmp_path
 
 def test_the_math_preset_fits_80_gb_and_a_whole_step_at_once_does_not():
     run, model = load_preset("math-qwen3-8b").run, skeleton(transformers.Qwen3Config(**QWEN3_8B))
-    memory = training_memory(run, model, 1800, gpu=True)
+    memory = training_memory(run, model, 2100, gpu=True)
     assert {name: round(size / 1e9, 1) for name, size in memory.items()} == {
         "policy": 16.7,
         "optimiser": 1.0,
-        "keys and values": 43.6,
+        "keys and values": 24.6,
     }
     assert training_memory(replace(run, generation_batch=None), model, 128, gpu=True)["keys and values"] == 90 * 2**30
 

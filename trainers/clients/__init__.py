@@ -1,0 +1,1 @@
+"""Clients of `verifier-rl serve`, each a file that stands alone, for trainers that cannot install this package."""
