@@ -16,7 +16,7 @@ from torch import Tensor
 from verifier_rl.configs.fit import PIXELS, Combine
 from verifier_rl.rewards.backends.base import Usage
 from verifier_rl.rewards.backends.fitted.features import Features, FrameFeatures, PixelFeatures, Subject, TextFeatures
-from verifier_rl.rewards.backends.local.loading import load_model
+from verifier_rl.rewards.backends.local.loading import Depth, load_model
 from verifier_rl.rewards.data.solutions import split_steps
 from verifier_rl.rewards.errors import UnknownTaskError, VerifierError
 from verifier_rl.rewards.scoring.evidence import Content, Image, has_image, side_by_side
@@ -62,7 +62,8 @@ class Manifest:
             if self.reads != "frames" or self.lora_rank:
                 raise ValueError(f"The model {PIXELS!r} can only be fitted on rollouts, and has no layers for LoRA")
             return PixelFeatures(self.image_size, views, usage)
-        model, processor = load_model(self.base_model, device, dtype)
+        depth = Depth(decoder=1, tower=self.layers) if self.reads == "frames" else Depth(decoder=self.layers, tower=1)
+        model, processor = load_model(self.base_model, device, dtype, depth)
         if self.reads == "frames":
             features: Features = FrameFeatures(model, processor, self.layers, self.image_size, views, budget, usage)
         else:

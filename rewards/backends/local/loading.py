@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -19,10 +19,19 @@ type Processor = transformers.ProcessorMixin | transformers.PreTrainedTokenizerB
 """A vision-language model's processor, or a text model's tokenizer."""
 
 
-def load_model(name: str, device: str = "auto", dtype: str = "auto") -> tuple[transformers.PreTrainedModel, Processor]:
+class Depth(NamedTuple):
+    """How many of its first layers a model is loaded with. None keeps all."""
+
+    decoder: int | None = None
+    tower: int | None = None
+
+
+def load_model(
+    name: str, device: str = "auto", dtype: str = "auto", depth: Depth | None = None
+) -> tuple[transformers.PreTrainedModel, Processor]:
     """The frozen model on its device, and its processor."""
     processor = load_processor(name)
-    return load_weights(name, device, dtype), processor
+    return load_weights(name, device, dtype, depth), processor
 
 
 def load_processor(name: str) -> Processor:
@@ -34,7 +43,9 @@ def load_processor(name: str) -> Processor:
         raise VerifierError(f"Cannot load the model {name!r}: {error}") from error
 
 
-def load_weights(name: str, device: str = "auto", dtype: str = "auto") -> transformers.PreTrainedModel:
+def load_weights(
+    name: str, device: str = "auto", dtype: str = "auto", depth: Depth | None = None
+) -> transformers.PreTrainedModel:
     """The frozen model on its device. A checkpoint that lacks weights is refused.
 
     `auto` is this process's own GPU. A lone process spreads a model that is too large for that one over all of them.
@@ -43,9 +54,11 @@ def load_weights(name: str, device: str = "auto", dtype: str = "auto") -> transf
     precision = precision_of(dtype, place)
     try:
         config = transformers.AutoConfig.from_pretrained(name)
-        spread = _spread(config, precision) if device == "auto" else {}
-        with _unsharded():
-            model, report = _class_of(config).from_pretrained(name, dtype=precision, output_loading_info=True, **spread)
+        with _unsharded(), _cut(config, depth) if depth else nullcontext():
+            spread = _spread(config, precision) if device == "auto" else {}
+            model, report = _class_of(config).from_pretrained(
+                name, config=config, dtype=precision, output_loading_info=True, **spread
+            )
     except (OSError, ValueError) as error:
         raise VerifierError(f"Cannot load the model {name!r}: {error}") from error
     if missing := sorted(report["missing_keys"]):
@@ -95,6 +108,25 @@ def _spread(config: transformers.PreTrainedConfig, precision: torch.dtype) -> di
     if skeleton(config).num_parameters() * precision.itemsize <= room(torch.cuda.current_device()):
         return {}
     return {"device_map": "balanced", "max_memory": {index: room(index) for index in range(torch.cuda.device_count())}}
+
+
+@contextmanager
+def _cut(config: transformers.PreTrainedConfig, depth: Depth) -> Iterator[None]:
+    """Take the later layers out of `config`. Within this, transformers does not list their weights as unexpected."""
+    if depth.decoder:
+        text = config.get_text_config()
+        text.num_hidden_layers = min(depth.decoder, text.num_hidden_layers)
+        if "layer_types" in vars(text) and text.layer_types:
+            text.layer_types = text.layer_types[: depth.decoder]
+    if depth.tower and (tower := getattr(config, "vision_config", None)):
+        field = "depth" if hasattr(tower, "depth") else "num_hidden_layers"
+        setattr(tower, field, min(depth.tower, getattr(tower, field)))
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -85,3 +86,10 @@ def test_a_trainers_sharding_leaves_the_verifier_whole(tmp_path, monkeypatch):
     torch.testing.assert_close(loading.load_weights(str(tmp_path)).state_dict(), want)
     assert deepspeed.is_deepspeed_zero3_enabled()
     assert os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] == "1"
+
+
+def test_layers_that_are_not_read_are_not_loaded(tmp_path):
+    whole = loading.load_weights(str(tiny.save("qwen3_vl", tmp_path))).state_dict()
+    cut = loading.load_weights(str(tmp_path), depth=loading.Depth(decoder=1, tower=1)).state_dict()
+    kept = {name: weight for name, weight in whole.items() if not re.search(r"\.(layers|blocks)\.[1-9]", name)}
+    torch.testing.assert_close(cut, kept)
