@@ -122,6 +122,7 @@ async def _agents(url: str) -> list[float]:
         return times[1:]
 
     async with aiohttp.ClientSession() as session:
+        await _ask(session, url, [{"role": "user", "content": "Have you started?"}])
         return [each for times in await asyncio.gather(*map(agent, range(_AGENTS))) for each in times]
 
 

@@ -1,12 +1,14 @@
 """Merge the reads of requests that arrive together, since a model in this process runs one batch at a time."""
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from itertools import islice
 from typing import Any
 
 from verifier_rl.rewards.backends.base import Backend, Memory, Sampling
+from verifier_rl.rewards.background import DaemonExecutor
 from verifier_rl.rewards.errors import VerifierError
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.scoring.prompts import Query
@@ -42,30 +44,41 @@ class Passing:
 
 
 class _Batching(Passing):
-    """Whichever thread gets the model next reads for all that are waiting. None waits for a batch to fill."""
+    """One thread reads for all the requests that are waiting.
+
+    Clients that were just answered tend to ask again at once. So it waits for as many as it last had, for at most
+    a twentieth of the last batch's time. A lone client never waits.
+    """
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self._waiting: list[_Call] = []
-        self._model = threading.Lock()
+        self._arrived, self._reader = threading.Condition(), DaemonExecutor(1, "verifier-batch")
+        self._clients, self._wait_until = 0, 0.0
 
     def read(self, queries: Sequence[Query], memory: Memory | None = None) -> list[Floats | VerifierError]:
         if memory is not None:
             return self.backend.read(queries, memory)
         result: Future[list[Floats | VerifierError]] = Future()
-        self._waiting.append((queries, result))
-        while not result.done():
-            # Another thread may answer this one while it holds the model for a later batch.
-            if self._model.acquire(timeout=0.005):
-                try:
-                    self._answer([self._waiting.pop(0) for _ in range(len(self._waiting))])
-                finally:
-                    self._model.release()
+        with self._arrived:
+            self._waiting.append((queries, result))
+            if len(self._waiting) == 1:
+                self._reader.submit(self._read_waiting)
+            self._arrived.notify()
         return result.result()
+
+    def _read_waiting(self) -> None:
+        with self._arrived:
+            self._arrived.wait_for(lambda: len(self._waiting) >= self._clients, self._wait_until - time.monotonic())
+            calls, self._waiting = self._waiting, []
+        began = time.monotonic()
+        self._answer(calls)
+        ended = time.monotonic()
+        self._clients, self._wait_until = len(calls) + len(self._waiting), ended + (ended - began) / 20
 
     def _answer(self, calls: list[_Call]) -> None:
         try:
-            readings = iter(self.backend.read([query for queries, _ in calls for query in queries]) if calls else ())
+            readings = iter(self.backend.read([query for queries, _ in calls for query in queries]))
         except Exception as error:
             if len(calls) == 1:
                 calls[0][1].set_exception(error)
