@@ -121,7 +121,14 @@ USES = {
 
 def test_every_extra_is_tried_alone():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(extras) - set(USES) == {"all", "dev", "pi0"}, "these three have environments in the Makefile"
+    assert set(extras) - set(USES) == {"all", "dev", "pi0", "vllm"}, "the first three have environments in the Makefile"
+
+
+@pytest.mark.packaging
+def test_the_vllm_extra_resolves():
+    command = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "pyproject.toml", "--extra", "vllm"]
+    pins = subprocess.run([*command, "--python-version", "3.14"], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "\nvllm==" in pins.stdout
 
 
 @pytest.mark.packaging

@@ -71,10 +71,9 @@ def test_the_official_clients_need_only_another_base_url():
                 thinking, text = stream.get_final_message().content
             assert (thinking.signature, text.text) == ("signed 0.9", "0.9")
             assert client.messages.count_tokens(model="agent", messages=ASKED).input_tokens == 7
-        assert (upstream.requests[0][0]["authorization"], upstream.requests[-1][0]["x-api-key"]) == (
-            "Bearer theirs",
-            "theirs",
-        )
+        assert {headers["authorization"] for headers, _ in upstream.requests} == {"Bearer theirs"}
+        httpx.post(f"{url}/v1/messages", json={"messages": ASKED}, headers={"x-api-key": "theirs"}).raise_for_status()
+        assert upstream.requests[-1][0]["x-api-key"] == "theirs"
         assert "theirs" not in httpx.get(f"{url}/rounds").text + httpx.get(f"{url}/metrics").text
 
 
