@@ -190,8 +190,10 @@ class OpenAIBackend(RemoteBackend):
         """As plain JSON: the SDK's typed models take longer to build than a short request takes to serve."""
         try:
             return self._client.post(path, body=body, cast_to=object)
+        except openai.APIResponseValidationError as error:  # A malformed reply, which the caller retries.
+            failure: Exception = ValueError(str(error))
         except openai.APIError as error:
-            failure: VerifierError = self.failure(getattr(error, "status_code", None), error)
+            failure = self.failure(getattr(error, "status_code", None), error)
         raise failure  # Outside the handler, since the SDK's error holds the request and its key.
 
 
