@@ -96,7 +96,7 @@ def libero(config: BenchConfig) -> dict[str, Any]:
     actions = np.array([action for _, action, _ in demonstrate(base, seed=0)])
     actions = actions[: (len(actions) - 1) // _CHUNK * _CHUNK].astype(np.float32)
     ours = chunked(base, _CHUNK, CAMERAS)
-    reset_time = max(seconds(ours.reset) for _ in range(20))
+    reset_time = max(seconds(base.reset) for _ in range(20))
     ours.reset(seed=0)
     inner: Any = base.unwrapped
     stock = stock_twin(inner)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from verifier_rl.configs.checks import check_action, check_choice, check_int
 from verifier_rl.wrappers.envs.base import Array, CameraEnv, Observation, Snapshot
+from verifier_rl.wrappers.envs.libero_arm import Arm
 from verifier_rl.wrappers.envs.libero_tasks import ASSETS_VARIABLE, find_task, locate_assets
 from verifier_rl.wrappers.envs.settling import LooseBodies
 
@@ -75,7 +76,7 @@ class LiberoEnv(CameraEnv):
         check_int("init_state", index, 0, count - 1)
         with _global_seed(int(self.np_random.integers(2**32))):
             self._place_fixtures()
-        gripper = self.inner.robots[0].gripper
+        self._arm, gripper = Arm(self.inner.robots[0], self.model, self.data), self.inner.robots[0].gripper
         gripper.current_action = np.zeros(gripper.dof)  # A soft reset would keep the last command.
         self.inner.sim.set_state_from_flattened(self.task.init_states[index])
         self._settle()
@@ -125,7 +126,10 @@ class LiberoEnv(CameraEnv):
         try:
             for substep in range(int(inner.control_timestep / inner.model_timestep)):
                 mujoco.mj_step1(self.model, self.data)
-                inner.robots[0].control(action, policy_step=substep == 0)
+                if substep:
+                    self._arm.follow(action)
+                else:
+                    inner.robots[0].control(action, policy_step=True)
                 mujoco.mj_step2(self.model, self.data)
                 if settling:
                     self._loose.limit_speeds()
