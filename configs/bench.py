@@ -9,6 +9,8 @@ from verifier_rl.configs.verifier import Precision
 Job = Literal[
     "rank",
     "progress",
+    "server",
+    "frame",
     "rank_gpu",
     "progress_gpu",
     "tracker",
@@ -35,7 +37,7 @@ Job = Literal[
 class BenchConfig:
     """Which benchmarks run, on which models and at what sizes."""
 
-    jobs: tuple[Job, ...] = tuple(job for job in get_args(Job) if job not in ("best_of", "peer"))
+    jobs: tuple[Job, ...] = tuple(job for job in get_args(Job) if job not in ("best_of", "peer", "server"))
     text_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     vision_model: str = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     dtype: Precision = "auto"
@@ -54,7 +56,7 @@ class BenchConfig:
     solutions: str | None = None
     """For the best_of job: a table with four labelled solutions for each of 500 problems."""
     text_url: str | None = None
-    """For the peer job: a server of text_model."""
+    """For the peer and server jobs: a server of text_model."""
     vision_url: str | None = None
     """For the peer job: a server of vision_model."""
     peer_tokens: int = 32

@@ -16,7 +16,7 @@ from verifier_rl.experiments.reporting.page import show
 from verifier_rl.rewards.storage import write_json
 
 _HOMES = {
-    **dict.fromkeys(("rank", "progress", "rank_gpu", "progress_gpu", "tracker", "scaling"), "model"),
+    **dict.fromkeys(("rank", "progress", "server", "frame", "rank_gpu", "progress_gpu", "tracker", "scaling"), "model"),
     **dict.fromkeys(("libero", "relabel", "memory", "buffer", "update", "refit", "envs"), "robots"),
     **dict.fromkeys(("video", "fit"), "data"),
     **dict.fromkeys(("reward", "startup", "peer"), "overhead"),

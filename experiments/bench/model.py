@@ -1,6 +1,7 @@
 """The in-process back end, beside the same prompts and model through plain transformers."""
 
 import math
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -11,18 +12,22 @@ import torch
 import transformers
 
 from verifier_rl.configs.bench import BenchConfig
+from verifier_rl.configs.fit import FitConfig
 from verifier_rl.experiments.bench import random_models
 from verifier_rl.experiments.bench.random_models import Loaded
 from verifier_rl.experiments.bench.timing import Measurements, noise_frames, peak_mb, seconds, words
 from verifier_rl.rewards.backends.base import Memory
+from verifier_rl.rewards.backends.fitted.backend import FittedBackend
 from verifier_rl.rewards.backends.local.backend import LocalBackend
 from verifier_rl.rewards.backends.local.kernels import fast_products, plain_products
 from verifier_rl.rewards.backends.local.loading import load_model
 from verifier_rl.rewards.backends.local.tree import Piece, build_tree
 from verifier_rl.rewards.errors import VerifierError
+from verifier_rl.rewards.rollouts import Rollout
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.scoring.prompts import Query
 from verifier_rl.rewards.verifier import Verifier
+from verifier_rl.trainers.fit import fit_verifier
 
 _PLAIN_BATCH = 8
 _TASK = "put the ketchup in the basket"
@@ -109,6 +114,40 @@ def progress(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
     patches, width = (config.image_size // vision.tower.config.patch_size) ** 2, vision.tower.config.hidden_size
     operations = backend.decoder_operations() + len(frames) * _operations(vision.blocks, patches, patches**2, width)
     return _beside(ours, baseline, operations / _matmul_rate(backend.model))
+
+
+def server(config: BenchConfig) -> Measurements:
+    """One group in this process, beside the same call to a server of the same model, with its own prefix cache."""
+    if config.text_url is None:
+        raise ValueError("Name a server of the text model: --text-url")
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(config.lengths[0], config.lengths[1] + 1, config.candidates)
+    group = words(200, rng), [words(n, rng) for n in lengths]
+    local = Verifier(config.text_model, dtype=config.dtype, min_mass=0, rubric="math", repeats=2)
+    served = Verifier(config.text_model, base_url=config.text_url, timeout=3600, min_mass=0, rubric="math", repeats=2)
+    result: dict[str, float] = {}
+    for prefix, verifier in {"": local, "baseline_": served}.items():
+        verifier.score("warm", "up")
+        before = replace(verifier.usage)
+        result[f"{prefix}seconds"] = seconds(verifier.rank, *group)
+        result[f"{prefix}tokens"] = verifier.usage.since(before).computed_tokens
+    return {"ratio": result["baseline_seconds"] / result["seconds"], **result}
+
+
+def frame(config: BenchConfig) -> Measurements:
+    """A fitted verifier's time for a 128 px frame on one thread, with one layer as in the metaworld preset."""
+    torch.set_num_threads(1)
+    videos = noise_frames(100, 128).reshape(10, 10, 128, 128, 3)
+    with tempfile.TemporaryDirectory() as folder:
+        rollouts = [Rollout(_TASK, video, True) for video in videos[:3]]
+        fit_verifier(rollouts, config.vision_model, folder, FitConfig(layers=1, dtype=config.dtype))
+        verifier = Verifier(folder, dtype=config.dtype)
+    ours = float(np.median([seconds(verifier.progress, _TASK, video) for video in videos[3:]])) / 10
+    assert isinstance(verifier.backend, FittedBackend)
+    tower: transformers.PreTrainedModel = verifier.backend.features.network
+    patches = (128 // tower.config.patch_size) ** 2
+    floor = _operations(tower.encoder.layers, patches, patches**2, tower.config.hidden_size) / _matmul_rate(tower)
+    return {"ms": 1000 * ours, "share_of_floor": floor / ours}
 
 
 def rank_gpu(config: BenchConfig) -> Measurements:
