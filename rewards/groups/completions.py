@@ -56,6 +56,8 @@ class Completion:
     gold_unreadable: bool = False
     has_gold: bool = False
     """Whether its task has a gold answer that can be checked."""
+    is_graded: bool = False
+    """Whether anything grades it. If not, `correct` is 0 and says nothing."""
     tampers: bool = False
     answered: bool | None = None
     """Whether the rules found an answer in it. None if it was cut off, or none was sought."""
@@ -107,6 +109,7 @@ def check_completions(
             dispute=dispute,
             gold_unreadable=unreadable,
             has_gold=golds is not None and not unreadable,
+            is_graded=verdicts is not None,
             tampers=tampers(transcript.written, text_of(task)),
             answered=given is not None if needs_answer and (stopped or given) else None,
         )

@@ -7,7 +7,7 @@ from typing import Any
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.groups.completions import Completion
 from verifier_rl.rewards.groups.judging import Verdict
-from verifier_rl.rewards.groups.preference import Trust
+from verifier_rl.rewards.groups.trust import Trust
 
 _log = logging.getLogger(__name__)
 _FAILED_BATCHES = 5
@@ -29,27 +29,19 @@ class Health:
         self._count_failures(verdicts)
         self._count_unread([completion for group in groups for completion in group], settles)
         trusted = self.trust.share >= 0.5
-        for verdict in verdicts:
-            if verdict.scores is not None:
-                self.trust.add(verdict.preference, verdict.correct)
+        for group, verdict in zip(groups, verdicts, strict=True):
+            if verdict.scores is not None and group[0].is_graded:
+                self.trust.add(verdict.preference, verdict.correct, verdict.scores)
         if trusted and self.trust.share < 0.5:
-            _log.warning(
-                "The verifier prefers the right answer in only %.0f%% of recent pairs, so it is losing its weight. "
-                "It regains it as it agrees again: see verifier/trust.",
-                100 * (self.trust.agreement or 0),
-            )
+            _log.warning("%s, so the verifier is losing its weight. See verifier/trust.", self.trust.doubt())
 
     def state(self) -> dict[str, Any]:
         """What a resumed run needs, as JSON."""
-        return {
-            "agreements": list(self.trust.agreements),
-            "has_worked": self._has_worked,
-            "has_graded": self._has_graded,
-        }
+        return self.trust.state() | {"has_worked": self._has_worked, "has_graded": self._has_graded}
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state`."""
-        self.trust.agreements.extend(state.get("agreements", ()))
+        self.trust.load(state)
         self._has_worked, self._has_graded = state.get("has_worked", False), state.get("has_graded", False)
 
     def _count_failures(self, verdicts: Sequence[Verdict]) -> None:

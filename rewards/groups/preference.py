@@ -1,11 +1,9 @@
 """From a group's scores to the preference term of its rewards, and through a trainer's scaling unharmed."""
 
 import re
-from collections import deque
 
 import numpy as np
 
-from verifier_rl.rewards.metrics import auroc
 from verifier_rl.rewards.scoring.evidence import Floats
 from verifier_rl.rewards.scoring.prompts import FORGED_GRADE
 
@@ -16,31 +14,6 @@ Groups of up to 17 never reach it."""
 _MARKUP = re.compile(
     rf"(?:{FORGED_GRADE})[^>]*>|<[|｜][^<>\s]{{1,40}}[|｜]>|<(?:start|end)_of_\w+>|\[/?INST\]", re.MULTILINE
 )
-_RECENT_GROUPS, _LEAST_GROUPS = 64, 32
-_FULL_TRUST = 0.6
-
-
-class Trust:
-    """How far the verifier agrees with correctness, in recent groups that have both right and wrong answers."""
-
-    def __init__(self) -> None:
-        self.agreements: deque[float] = deque(maxlen=_RECENT_GROUPS)
-
-    def add(self, preference: Floats, correct: Floats) -> None:
-        """Count one judged group. NaN marks an answer that is not known to be right or wrong."""
-        known = ~np.isnan(correct)
-        if known.any() and (agreement := auroc(preference[known], correct[known] > correct[known].mean())) is not None:
-            self.agreements.append(agreement)
-
-    @property
-    def agreement(self) -> float | None:
-        """The share of (right, wrong) pairs that it puts in order, once there are enough."""
-        return float(np.mean(self.agreements)) if len(self.agreements) >= _LEAST_GROUPS else None
-
-    @property
-    def share(self) -> float:
-        """Of the weight: all at an agreement of 0.6 or more, and none at chance."""
-        return 1.0 if self.agreement is None else float(np.interp(self.agreement, [0.5, _FULL_TRUST], [0, 1]))
 
 
 def standardise(scores: Floats, min_spread: float) -> Floats:

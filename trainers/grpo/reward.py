@@ -195,7 +195,8 @@ class VerifierReward:
             metrics |= format_metrics(groups)
         if "preference" in self._parts and self.config.weight:
             metrics |= preference_metrics(terms, groups, verdicts) | usage_metrics(rank_results)
-            metrics |= {"agreement": health.trust.agreement, "trust": health.trust.share}
+            trust = health.trust
+            metrics |= {"agreement": trust.agreement, "inflation": trust.inflation, "trust": trust.share}
         return metrics
 
     def __getstate__(self) -> dict[str, Any]:

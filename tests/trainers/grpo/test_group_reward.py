@@ -1,6 +1,7 @@
 """The reward called directly, as AsyncGRPOTrainer and other trainers call it."""
 
 import asyncio
+import json
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from verifier_rl import Verifier, VerifierError, VerifierReward, group_reward, group_reward_async, verifier_reward
 from verifier_rl.rewards.backends.local.backend import LocalBackend
+from verifier_rl.rewards.groups.health import Health
 from verifier_rl.rewards.scoring.prompts import block
 
 from support import tiny
@@ -262,6 +264,33 @@ def test_a_verifier_that_prefers_wrong_answers_loses_its_weight_says_so_and_can_
     assert (rewards, logged["trust"], caplog.text.count("losing its weight")) == ([1, 0], 0, 1)
     verifier.score = lambda text: float(RIGHT in text)
     assert [call(reward, [RIGHT, WRONG])[0] for _ in range(40)][-1] == pytest.approx([1.1, -0.1])
+
+
+def scored_run(reward, levels):
+    """Groups of two wrong answers, whose scores lie around each level in turn."""
+    return [call(reward, [f"{level + step} {WRONG}" for step in (-0.05, 0.05)]) for level in levels]
+
+
+def by_first_number():
+    return Ranker(lambda text: float(text.split()[0]))
+
+
+def test_a_verifier_loses_its_weight_when_wrong_answers_come_to_score_like_right_ones(caplog):
+    reward = VerifierReward(by_first_number())
+    call(reward, [f"0.9 {RIGHT}", f"0.5 {WRONG}"])
+    assert scored_run(reward, [0.5] * 200)[-1][1]["trust"] == 1
+    halfway, saved = scored_run(reward, [0.62] * 64)[-1][1], reward.health_of(None).state()
+    assert (halfway["inflation"], halfway["trust"]) == pytest.approx((0.3, 0.5))
+    assert scored_run(reward, [0.9] * 64)[-1][0] == [0, 0]
+    assert caplog.text.count("wrong answers have risen") == 1
+    (resumed := Health()).load(json.loads(json.dumps(saved)))
+    assert resumed.trust.share == halfway["trust"]
+
+
+@pytest.mark.parametrize(("open_ended", "trust"), [(False, 0), (True, 1)])
+def test_rising_scores_with_no_right_answer_are_suspect_only_where_answers_are_graded(open_ended, trust):
+    reward = VerifierReward(by_first_number(), open_ended=open_ended)
+    assert scored_run(reward, [0.5] * 64 + [0.9] * 64)[-1][1]["trust"] == trust
 
 
 def test_the_plain_function_and_its_async_form_agree_with_trls_reward():
