@@ -1,5 +1,6 @@
 """π0 as a base policy for DSRL on LIBERO, from LeRobot or behind openpi's interface."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,9 @@ from verifier_rl.wrappers.envs.base import Array, Observation
 
 CAMERAS = ("agentview", "robot0_eye_in_hand")
 _OPENPI_PIXELS = 224
+
+# LeRobot reads its settings with draccus 0.11, which imports this name for an annotation. Python 3.15 has dropped it.
+vars(dataclasses).setdefault("_MISSING_TYPE", type(dataclasses.MISSING))
 
 
 def _as_trained(images: Array) -> Array:
