@@ -69,8 +69,7 @@ def rank(config: BenchConfig, loaded: Loaded | None = None) -> Measurements:
     """One group, three criteria, both slot orders. The baseline gets one forward pass per prompt, for both scores."""
     backend = _Recording(loaded or load_model(config.text_model, dtype=config.dtype), config)
     verifier, rng = Verifier(backend, min_mass=0, rubric="math", repeats=2), np.random.default_rng(0)
-    lengths = rng.integers(config.lengths[0], config.lengths[1] + 1, config.candidates)
-    lengths[0] = config.one_length or lengths[0]
+    lengths = _lengths(config, rng)
     first_call = seconds(verifier.rank, words(30, rng), [words(n, rng) for n in (17, 40, 23)])
     ours, computed = backend.timed(verifier.rank, words(200, rng), [words(n, rng) for n in lengths])
     prompts = sorted(map(_ids, backend.prompts), key=len)
@@ -121,7 +120,7 @@ def server(config: BenchConfig) -> Measurements:
     if config.text_url is None:
         raise ValueError("Name a server of the text model: --text-url")
     rng = np.random.default_rng(0)
-    lengths = rng.integers(config.lengths[0], config.lengths[1] + 1, config.candidates)
+    lengths = _lengths(config, rng)
     group = words(200, rng), [words(n, rng) for n in lengths]
     local = Verifier(config.text_model, dtype=config.dtype, min_mass=0, rubric="math", repeats=2)
     served = Verifier(config.text_model, base_url=config.text_url, timeout=3600, min_mass=0, rubric="math", repeats=2)
@@ -183,6 +182,12 @@ def scaling(config: BenchConfig) -> Measurements:
         groups = [(words(32, rng), [words(32, rng) for _ in range(16)]) for _ in range(count)]
         result |= {f"seconds_for_{count}": seconds(verifier.rank_many, groups), f"peak_mb_for_{count}": peak_mb()}
     return {**result, "growth": result["seconds_for_640"] / result["seconds_for_64"]}
+
+
+def _lengths(config: BenchConfig, rng: np.random.Generator) -> list[int]:
+    """Each candidate's tokens."""
+    first, *others = rng.integers(config.lengths[0], config.lengths[1] + 1, config.candidates).tolist()
+    return [config.one_length or first, *others]
 
 
 def _spread[T](items: Sequence[T], count: int) -> list[T]:

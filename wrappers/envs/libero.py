@@ -76,8 +76,9 @@ class LiberoEnv(CameraEnv):
         check_int("init_state", index, 0, count - 1)
         with _global_seed(int(self.np_random.integers(2**32))):
             self._place_fixtures()
-        self._arm, gripper = Arm(self.inner.robots[0], self.model, self.data), self.inner.robots[0].gripper
-        gripper.current_action = np.zeros(gripper.dof)  # A soft reset would keep the last command.
+        robot = self.inner.robots[0]
+        self._arm = Arm(robot, self.model, self.data)
+        robot.gripper.current_action = np.zeros(robot.gripper.dof)  # A soft reset would keep the last command.
         self.inner.sim.set_state_from_flattened(self.task.init_states[index])
         self._settle()
         return self._observe(), {"init_state": index}
