@@ -24,6 +24,7 @@ Job = Literal[
     "refit",
     "envs",
     "video",
+    "lerobot",
     "fit",
     "startup",
     "serve",

@@ -110,6 +110,8 @@ class RobotRun:
     """The paper's λ."""
     frames: int = ShapingConfig.frames
     """Frames scored per rollout."""
+    every: int = 1
+    """With your own learner: score one step in this many, and count progress as unchanged in between."""
     image_size: int = 256
     """Of the frames that the verifier is shown."""
     steps: int = 50_000
@@ -136,7 +138,7 @@ class RobotRun:
     flow: FlowConfig = field(default_factory=FlowConfig)
 
     def __post_init__(self) -> None:
-        for name in ("chunk", "hold", "steps", "sparse_budget", "evaluations", "evaluation_episodes", "envs"):
+        for name in ("chunk", "hold", "every", "steps", "sparse_budget", "evaluations", "evaluation_episodes", "envs"):
             check_int(name, getattr(self, name), 1)
         for name in ("fit_rollouts", "seed"):
             check_int(name, getattr(self, name), 0)

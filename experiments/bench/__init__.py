@@ -18,7 +18,7 @@ from verifier_rl.rewards.storage import write_json
 _HOMES = {
     **dict.fromkeys(("rank", "progress", "server", "frame", "rank_gpu", "progress_gpu", "tracker", "scaling"), "model"),
     **dict.fromkeys(("libero", "relabel", "memory", "buffer", "update", "refit", "envs"), "robots"),
-    **dict.fromkeys(("video", "fit"), "data"),
+    **dict.fromkeys(("video", "lerobot", "fit"), "data"),
     **dict.fromkeys(("reward", "startup", "peer"), "overhead"),
     **dict.fromkeys(("serve", "proxy", "best_of"), "serving"),
 }

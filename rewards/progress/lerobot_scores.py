@@ -2,8 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Sequence
-from itertools import accumulate, batched
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import accumulate, batched, repeat
 from pathlib import Path
 
 import numpy as np
@@ -48,11 +50,12 @@ def write_progress(
             raise ValueError(f"{path} holds scores of another verifier, or of other data. Choose another --name.")
         return path
     parts = path.with_name(f".{name}-{digest((schema.metadata[_INFO].decode(),)) % 16**8:08x}")
-    for episode in tqdm(data.episodes, desc="Scoring", unit="episode"):
-        if not (part := parts / f"{episode['episode_index']}.npy").exists():
-            progress = _progress(data, episode, verifier, frames, task or task_of(episode))
-            with replacing(part) as partial, partial.open("wb") as file:
-                np.save(file, progress.astype(np.float32))
+    left = [episode for episode in data.episodes if not (parts / f"{episode['episode_index']}.npy").exists()]
+    with closing(_curves(data, left, verifier, frames, task)) as curves:
+        total = len(data.episodes)
+        for index, curve in tqdm(curves, "Scoring", total, unit="episode", initial=total - len(left)):
+            with replacing(parts / f"{index}.npy") as partial, partial.open("wb") as file:
+                np.save(file, curve.astype(np.float32))
     starts = accumulate((episode["length"] for episode in data.episodes), initial=0)
     with replacing(path) as partial, pyarrow.parquet.ParquetWriter(partial, schema) as writer:
         for episode, start in zip(data.episodes, starts, strict=False):
@@ -65,16 +68,29 @@ def write_progress(
     return path
 
 
-def _progress(data: LeRobotData, episode: Episode, verifier: Verifier, frames: int, task: str) -> Floats:
-    every_step = range(episode["length"])
-    try:
-        if framewise_backend(verifier):
-            batches = batched(data.frames(episode, every_step), _FRAMES_AT_ONCE, strict=False)
-            return np.concatenate([verifier.progress(task, batch) for batch in batches])
-        steps = evenly_spaced(len(every_step), frames)
-        return np.interp(every_step, steps, verifier.progress(task, list(data.frames(episode, steps))))
-    except VerifierError as error:
-        raise VerifierError(f"{data.root}, episode {episode['episode_index']}: {error}") from error
+def _curves(
+    data: LeRobotData, episodes: Sequence[Episode], verifier: Verifier, frames: int, task: str | None
+) -> Generator[tuple[int, Floats]]:
+    """Each episode's index and its progress at every step. The next frames are decoded while these are scored."""
+    framewise = framewise_backend(verifier) is not None
+
+    def scored_steps(episode: Episode) -> list[int]:
+        return evenly_spaced(episode["length"], episode["length"] if framewise else frames)
+
+    size = _FRAMES_AT_ONCE if framewise else frames
+    batches = (
+        x for episode in episodes for x in batched(data.frames(episode, scored_steps(episode)), size, strict=False)
+    )
+    with ThreadPoolExecutor(1) as decoder:
+        decoded = decoder.map(next, repeat(batches), repeat(()), buffersize=1)
+        for episode in episodes:
+            steps, scores = scored_steps(episode), list[float]()
+            try:
+                while len(scores) < len(steps):
+                    scores += verifier.progress(task or task_of(episode), next(decoded))
+            except VerifierError as error:
+                raise VerifierError(f"{data.root}, episode {episode['episode_index']}: {error}") from error
+            yield episode["episode_index"], np.interp(range(episode["length"]), steps, scores)
 
 
 def _schema(data: LeRobotData, verifier: Verifier, frames: int, task: str | None, repo_id: str) -> pyarrow.Schema:

@@ -73,6 +73,8 @@ def as_shown(image: PIL.Image.Image) -> PIL.Image.Image:
 
 def side_by_side(views: Sequence[Frame]) -> Frame:
     """Several cameras' RGB views of one moment as one frame, each at the size of the first."""
+    if len(views) == 1:
+        return views[0]
     size = views[0].shape[1::-1]
     return np.hstack([np.asarray(PIL.Image.fromarray(view).resize(size)) for view in views])
 
@@ -125,6 +127,8 @@ def _as_part(value: object, name: str, image_size: int) -> Part:
             pixels = pixels[..., 0]
         if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
             raise ValueError(f"{name} must be uint8 of shape [height, width, 3], not {pixels.dtype} {pixels.shape}")
+        if pixels.shape[2:] == (3,) and max(pixels.shape[:2]) <= image_size:
+            return Image(pixels.tobytes(), pixels.shape[1], pixels.shape[0])
         value = PIL.Image.fromarray(pixels)
     image = as_shown(value)
     image.thumbnail((image_size, image_size))

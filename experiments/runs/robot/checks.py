@@ -19,6 +19,8 @@ def check_parts(config: RobotRun, parts: RobotParts) -> None:
         raise ValueError("The pixels arm fits its own verifier, and would use the one that you passed")
     if parts.learner is not None and (config.demos or config.form == "paper" or config.reward == "clock"):
         raise ValueError("Your own learner is rewarded at each step, so demos, paper and clock cannot run with it")
+    if parts.learner is None and config.every > 1:
+        raise ValueError("every applies only to your own learner=. Ours is given a number of frames per episode.")
     if parts.make_env is None:
         return
     if config.demos or config.reward == "dense":

@@ -104,7 +104,9 @@ class RobotSetup:
         makers: list[MakeEnv] = [partial(_replayable, make, f"env{index}", count > 1) for index in range(count)]
         venv: VecEnv = SubprocVecEnv(makers) if count > 1 else DummyVecEnv(makers)
         if per_step and verifier is not None:
-            venv = VecProgressReward(venv, verifier, weight=config.weight, form=config.form, refit=config.refit)
+            venv = VecProgressReward(
+                venv, verifier, weight=config.weight, form=config.form, every=config.every, refit=config.refit
+            )
         return VecDSRL(venv, policy, latent=config.sac.latent, bound=config.sac.bound) if policy else venv
 
     def wrapped(self, env: Env) -> Env:
