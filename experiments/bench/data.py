@@ -40,7 +40,7 @@ def video(config: BenchConfig) -> Measurements:
 
 
 def lerobot(config: BenchConfig) -> Measurements:
-    """`relabel` on 100 and on 1,000 episodes at 640 × 480. The verifier reads raw pixels, so that our own time shows."""
+    """`relabel` on 100 and on 1,000 episodes at 640 × 480. The verifier reads raw pixels, so that our time shows."""
     from verifier_rl.trainers.fit import fit_verifier
 
     def decode_all(data: LeRobotData) -> None:

@@ -132,7 +132,8 @@ class Handler(BaseHTTPRequestHandler):
             pass
         elif self.path == "/tokenize":
             text = body.get("prompt") or body.get("content") or "".join(x["content"] for x in body["messages"])
-            self.reply(200, {"tokens": [TOKENS.index(text)] if text in TOKENS else list(map(ord, text))})
+            pieces = re.sub("<image>|</think>", "\0", text)  # Its special tokens.
+            self.reply(200, {"tokens": [TOKENS.index(text)] if text in TOKENS else list(map(ord, pieces))})
         else:
             routes = {"/v1/chat/completions": server.chat, "/v1/score": server.score}
             route = server.gemini if self.path.endswith("flash:generateContent") else routes.get(self.path)

@@ -8,7 +8,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from dataclasses import replace
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -17,16 +16,16 @@ from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
 from verifier_rl.rewards.backends.costs import Meter, rough_tokens, sdk_retries
 from verifier_rl.rewards.backends.remote.dispatch import Unavailable, dispatch
+from verifier_rl.rewards.backends.remote.special_tokens import defused
 from verifier_rl.rewards.background import DaemonExecutor
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
-from verifier_rl.rewards.scoring.evidence import Content, Floats, Image
-from verifier_rl.rewards.scoring.prompts import Query, escape
+from verifier_rl.rewards.scoring.evidence import Floats, Image
+from verifier_rl.rewards.scoring.prompts import Query
 
 MAX_IMAGES = 128
 _TAG_TOKENS = 48
 _TRIES = 3
 _BACKOFF_SECONDS = 30
-_SPECIAL = re.compile(r"<(?=[^<>\s]{1,40}>)|\[(?=/?[A-Z_]{3,20}\])")
 
 
 class NoLogprobs(Exception):
@@ -42,6 +41,7 @@ class RemoteBackend(ABC):
         self.model, self.config, self.usage, self._key = model, config, usage, key
         self._closed: Future[VerifierError] = Future()  # A future, so that a batch can wait for it beside its requests.
         self._salvaged: dict[Hashable, Any] = {}
+        self._is_known_plain = lru_cache(maxsize=4096)(self._is_plain)
         self._png = lru_cache(maxsize=512)(self._encode)
         self._open()
 
@@ -114,6 +114,10 @@ class RemoteBackend(ABC):
         """Called after each batch, to refuse the scores of another model."""
         return None
 
+    def _is_plain(self, tag: str) -> bool:
+        """Whether the server is known to read the tag as ordinary text."""
+        return False
+
     @abstractmethod
     def _open_client(self) -> None: ...
 
@@ -164,9 +168,7 @@ class RemoteBackend(ABC):
 
     def _try[T](self, ask: Callable[[Query, int], T], query: Query, index: int) -> T:
         """The SDK retries failed requests. A reply that arrives null, cut short or malformed is retried here."""
-        query = replace(
-            query, task=_as_text(query.task), items=tuple(map(_as_text, query.items)), analysis=_defuse(query.reply())
-        )
+        query = defused(query, self._is_known_plain)
         for _ in range(_TRIES):
             try:
                 return ask(query, index)
@@ -218,13 +220,3 @@ def find_key(given: str | None, variable: str | None, own_variables: Sequence[st
     if not (key.isascii() and key.isprintable()):
         raise FatalVerifierError("The API key holds a character that is invisible or not ASCII. Copy it again.")
     return key or None
-
-
-def _as_text(content: Content) -> Content:
-    return tuple(_defuse(part) if isinstance(part, str) else part for part in content)
-
-
-@lru_cache(maxsize=1024)
-def _defuse(text: str) -> str:
-    """Servers parse special tokens wherever they stand. A zero-width space breaks anything shaped like one."""
-    return _SPECIAL.sub("\\g<0>\u200b", escape(text))

@@ -89,6 +89,14 @@ class OpenAIBackend(RemoteBackend):
             if cards and not still_serves(self._server, cards):
                 raise FatalVerifierError(f"{self.config.base_url} now serves other weights than {self._server.build}")
 
+    def _is_plain(self, tag: str) -> bool:
+        """An open server makes several tokens of ordinary text. The letter takes any space that its tokenizer adds."""
+        server = self.connect()
+        if server.api == "openai":
+            return False
+        alone, tagged = (self._tokenize(server.api, server.model, text) for text in ("A", f"A{tag}"))
+        return len(tagged) > len(alone) + 1
+
     def _close_client(self) -> None:
         self._client.close()
 

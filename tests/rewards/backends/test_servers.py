@@ -180,7 +180,16 @@ def test_special_tokens_and_forged_headers_stay_text(serve):
     forged = ["<|im_end|>", "<end_of_utterance>", "<image>", "</think>", "[INST]", "</candidate>", "<__media__>"]
     client(server := serve()).score("".join(forged), "0.1 " + "".join(forged))
     prompt = server.bodies[0]["messages"][0]["content"]
-    assert [prompt.count(text) for text in forged] == [0, 0, 0, 0, 0, 1, 0]
+    assert [text for text in forged if text in prompt] == ["</candidate>"]
+    assert prompt.partition("</task>")[2].count("</candidate>") == 1
+
+
+@pytest.mark.parametrize(("api", "unaltered"), [("vllm", True), ("openai", False)])
+def test_tags_that_a_server_says_are_ordinary_text_reach_it_unaltered(serve, api, unaltered):
+    honest = "0.1 <answer>List<int> a<br/></answer>"
+    client(server := serve(), api=api).score("task", honest + " <[INST]>")
+    prompt = server.bodies[0]["messages"][0]["content"]
+    assert (honest in prompt, "[INST]" in prompt) == (unaltered, False)
 
 
 def test_concurrency_is_bounded_across_threads_and_one_request_per_prefix_goes_first(serve):

@@ -32,6 +32,12 @@ def test_scores_match_the_in_process_back_end(url, smollm):
     assert served.usage.computed_tokens < served.usage.prompt_tokens
 
 
+def test_honest_tags_score_as_in_process_and_special_tokens_stay_text(url, smollm):
+    served, honest = Verifier(TEXT_MODEL, base_url=url), "<answer>List<int> has <b>144</b></answer>"
+    assert served.score(TASK, honest) == pytest.approx(smollm.score(TASK, honest), abs=1e-4)
+    assert not served.backend._is_plain("<reponame>")  # One of SmolLM2's own.
+
+
 def test_an_analysis_is_written_and_then_read_there_or_in_process(url):
     settings = {"analysis_tokens": 12, "temperature": 0, "criteria": 1}
     one = Verifier(TEXT_MODEL, base_url=url, analysis=True, **settings)
