@@ -1,5 +1,6 @@
 """Meta-World's tasks, as episodic tasks with an instruction and a camera that stands still."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -13,7 +14,7 @@ from verifier_rl.wrappers.envs.base import Array, CameraEnv, Snapshot, choose_re
 from verifier_rl.wrappers.envs.metaworld_tasks import INSTRUCTIONS
 
 if TYPE_CHECKING:
-    from mujoco import MjvCamera
+    from mujoco import MjData, MjvCamera
 
 _BEST_REWARD = 10
 # What the camera looks at, and its distance, azimuth and elevation.
@@ -60,6 +61,7 @@ class MetaWorldEnv(CameraEnv[Array]):
         self.inner: Any = ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{task}-v3-goal-observable"](seed=0)
         self.inner._freeze_rand_vec, self.inner.seeded_rand_vec = False, True
         self.inner.max_path_length = np.inf  # The time limit is Gymnasium's to set.
+        self.inner.touching_object = partial(_is_pinched, self.inner.data)
         super().__init__(self.inner.model, self.inner.data, render_mode, image_size)
         model = self.model
         # On a CPU, antialiasing, shadows and reflections would each multiply the cost of a frame.
@@ -105,6 +107,14 @@ class MetaWorldEnv(CameraEnv[Array]):
         camera.lookat[:] = self._pose[:3]
         camera.distance, camera.azimuth, camera.elevation = self._pose[3:]
         return camera
+
+
+def _is_pinched(data: MjData, geom: int) -> bool:
+    """Whether both fingers press on the geom. Meta-World's own loop over the contacts takes up to half of a step."""
+    pairs = data.contact.geom
+    on_it = (pairs == geom).any(1)
+    touches = (on_it & (pairs == data.geom(pad).id).any(1) for pad in ("leftpad_geom", "rightpad_geom"))
+    return all(data.efc_force[data.contact.efc_address[each]].sum() > 0 for each in touches)
 
 
 class WithOffsets(gym.ObservationWrapper[Array, Array, Array], RecordConstructorArgs):

@@ -36,6 +36,16 @@ def test_a_seed_gives_one_episode_whatever_came_before_and_the_expert_can_solve_
     assert any(episode[-1][2]["is_success"] for episode in [first, *others])
 
 
+@pytest.mark.parametrize("task", ["pick-place", "sweep-into"])
+def test_a_grasp_is_seen_when_meta_world_sees_one(task):
+    with make(task) as env:
+        inner, seen = env.unwrapped.inner, set()
+        for _ in demonstrate(env, 0):
+            geom = inner._get_id_main_object()
+            seen.add((inner.touching_object(geom), bool(type(inner).touching_object(inner, geom))))
+    assert seen == {(False, False), (True, True)}
+
+
 def test_rewound_frames_equal_live_ones_and_a_held_action_costs_one():
     with ProgressReward(HeldActions(make(max_episode_steps=8, vary=True), 4), Brightness()) as env:
         env.reset(seed=3)
