@@ -67,6 +67,8 @@ class AuditConfig:
     """The share of failures that the reported success threshold lets through."""
     search_episodes: int = 40
     """Given an env: the episodes in which to search for a failure that scores like a success."""
+    refit: bool = True
+    """Whether training will refit a fitted verifier. The search then excuses an exploit that a refit removes."""
     sweep: bool = False
     """Also measure accuracy and cost at other granularities, repeats and criteria, with analysis, and when discrete."""
     sample_seed: int = 0

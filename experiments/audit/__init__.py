@@ -74,7 +74,7 @@ def audit_verifier(
         findings = subject.audit(verifier, sample.items, config)
         if env is not None:
             described = WithTask(env, None, success)
-            search_for_exploits(cast(ProgressVerifier, verifier), described, sample.items[0].task, config, findings)
+            search_for_exploits(cast(ProgressVerifier, verifier), described, sample.items, config, findings)
     report: AuditReport = {
         "format_version": FORMAT_VERSION,
         "verdict": verdict(findings.checks),

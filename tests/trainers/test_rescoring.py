@@ -15,8 +15,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from verifier_rl import ProgressReward, RelabelingReplayBuffer, Rollout, Verifier, fit_verifier
-from verifier_rl.configs.fit import FitConfig
+from verifier_rl import ProgressReward, RelabelingReplayBuffer, Rollout, Verifier, audit_verifier, fit_verifier
+from verifier_rl.configs.fit import AuditConfig, FitConfig
 from verifier_rl.configs.shaping import ShapingConfig
 from verifier_rl.rewards.data.read_rollouts import read_rollouts
 from verifier_rl.rewards.progress.shaping import bounded, shaping_bonus
@@ -177,3 +177,15 @@ def test_training_says_once_when_failures_score_like_successes(length, warned, c
     trainer(Brightness(), [lambda: Sudden(1), lambda: Sudden(1, "timeout")]).learn(200)
     assert caplog.text.count("scores failures like successes: recent failed episodes end at 0.90") == warned
     assert len(caplog.records) == warned
+
+
+@pytest.mark.parametrize(
+    ("failure", "refit", "passes"),
+    [(picture(0.6, 1.27), True, True), (picture(0.6, 1.27), False, False), (HONEST[-1], True, False)],
+)
+def test_an_audit_excuses_only_an_exploit_that_the_refit_removes(folder, failure, refit, passes):
+    data = [Rollout("walk", HONEST[1:], True), Rollout("walk", HONEST[:2], False)]
+    env = Shown(np.array([HONEST[0], *[failure] * 5]))
+    report = audit_verifier(Verifier(folder), data, config=AuditConfig(search_episodes=4, refit=refit), env=env)
+    assert report["checks"][-1]["passed"] is passes
+    assert ("Keep the refit on" in str(report["notes"])) == refit
