@@ -74,7 +74,7 @@ def _mean_ratio(baseline: Curves, arm: Curves, used: Sequence[float]) -> tuple[f
             if baseline_steps is None:
                 baseline_steps = baseline.steps[-1]
             if arm_steps is None:
-                ratios.append(0.0)
+                ratios.append(float(arm is baseline))
             elif arm_steps != 0:
                 ratios.append(baseline_steps / arm_steps)
         return float(np.mean(ratios)) if ratios else np.nan

@@ -37,3 +37,8 @@ def test_at_least_counts_a_baselines_miss_at_its_budget_and_an_arms_miss_as_zero
     assert efficiency_at_least(lines(1, ceiling=0.1), lines(2), TARGETS)[0] == pytest.approx(np.mean([10, 5, 10 / 3]))
     assert efficiency_at_least(lines(1), lines(2, ceiling=0.5), TARGETS)[0] == pytest.approx(4 / 3)
     assert efficiency_at_least(lines(0, 0), lines(0, 0), TARGETS) == (0, [0, 0])
+
+
+def test_a_baseline_equals_itself_even_where_it_misses_a_target():
+    baseline = lines(1, ceiling=0.5)
+    assert efficiency_at_least(baseline, baseline, TARGETS) == (1, None)

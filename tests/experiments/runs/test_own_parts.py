@@ -60,3 +60,17 @@ def test_an_own_learner_gets_the_reward_at_each_step_and_can_be_evaluated_and_fi
         main(["evaluate", str(tmp_path)])
     with pytest.raises(ValueError, match="a multiple of 5"):
         train(replace(CONFIG, steps=24), tmp_path / "odd", **parts)
+
+
+def test_every_thins_an_own_learners_scores_and_is_refused_without_one(tmp_path):
+    models, config = [], replace(CONFIG, every=2)
+
+    def learner(env, seed):
+        models.append(PPO("MlpPolicy", env, n_steps=5, batch_size=5, n_epochs=1, seed=seed))
+        return models[-1]
+
+    parts = {"make_env": lambda: Corridor(5, "failure"), "verifier": Brightness()}
+    train(config, tmp_path / "own", learner=learner, **parts)
+    assert models[0].rollout_buffer.rewards.ravel()[:4] == pytest.approx([-1, -0.98, -0.98, -0.96])
+    with pytest.raises(ValueError, match="only to your own learner"):
+        train(config, tmp_path / "ours", **parts)
