@@ -74,7 +74,8 @@ def audit_verifier(
         findings = subject.audit(verifier, sample.items, config)
         if env is not None:
             described = WithTask(env, None, success)
-            search_for_exploits(cast(ProgressVerifier, verifier), described, sample.items, config, findings)
+            judge, audited = cast(ProgressVerifier, verifier), cast(list[Rollout], sample.items)
+            search_for_exploits(judge, described, audited, config, findings)
     report: AuditReport = {
         "format_version": FORMAT_VERSION,
         "verdict": verdict(findings.checks),
