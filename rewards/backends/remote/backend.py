@@ -16,7 +16,7 @@ from verifier_rl.configs.verifier import VerifierConfig
 from verifier_rl.rewards.backends.base import Memory, Sampling, Usage
 from verifier_rl.rewards.backends.costs import Meter, rough_tokens, sdk_retries
 from verifier_rl.rewards.backends.remote.dispatch import Unavailable, dispatch
-from verifier_rl.rewards.backends.remote.special_tokens import defused
+from verifier_rl.rewards.backends.remote.special_tokens import Defuser
 from verifier_rl.rewards.background import DaemonExecutor
 from verifier_rl.rewards.errors import FatalVerifierError, VerifierError
 from verifier_rl.rewards.scoring.evidence import Floats, Image
@@ -41,7 +41,7 @@ class RemoteBackend(ABC):
         self.model, self.config, self.usage, self._key = model, config, usage, key
         self._closed: Future[VerifierError] = Future()  # A future, so that a batch can wait for it beside its requests.
         self._salvaged: dict[Hashable, Any] = {}
-        self._is_known_plain = lru_cache(maxsize=4096)(self._is_plain)
+        self._defuse = Defuser(self._is_plain)
         self._png = lru_cache(maxsize=512)(self._encode)
         self._open()
 
@@ -168,7 +168,7 @@ class RemoteBackend(ABC):
 
     def _try[T](self, ask: Callable[[Query, int], T], query: Query, index: int) -> T:
         """The SDK retries failed requests. A reply that arrives null, cut short or malformed is retried here."""
-        query = defused(query, self._is_known_plain)
+        query = self._defuse(query)
         for _ in range(_TRIES):
             try:
                 return ask(query, index)
