@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 LLAMA := $(VENV)/llama
 # LeRobot's data extra has no build for Python 3.15.
 HAS_LEROBOT_DATA = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info < (3, 15)))')
+# httpcore2 overflows on a timeout of more than 24 days, so a longer one for model downloads is cut to a day.
+export HF_HUB_ETAG_TIMEOUT := $(shell asked=$(or $(HF_HUB_ETAG_TIMEOUT),10); echo $$((asked < 86400 ? asked : 86400)))
 
 .PHONY: demo test lint docs test-servers test-vllm test-pi0 test-packaging test-gpu test-browser test-slurm renderer
 
