@@ -54,16 +54,14 @@ def search_for_exploits(
     filmed = ProgressReward(limited, verifier, task=data[0].task, frames=config.frames)
     filmed.action_space.seed(config.sample_seed)
     rng, backend = np.random.default_rng(config.sample_seed), framewise_backend(verifier) if config.refit else None
-    played: list[Rollout] = []
-    best, share = None, None
     try:
-        best = _search(filmed, lambda rollout: unwrap(progress_curves([rollout], verifier)[0]), config, rng, played)
+        best, played = _search(filmed, lambda rollout: unwrap(progress_curves([rollout], verifier)[0]), config, rng)
         share = _share(best, findings.metrics["success_end"]["value"])
         if backend is not None and share is not None and share >= _WORST_SHARE:
             findings.metrics["found_share_before_refit"] = estimate([share])
             findings.notes.append(f"As fitted, a failure holds {share:.2f} of a success's score. Keep the refit on.")
             score = _refitted(backend, cast(Verifier, verifier).config.image_size, played)
-            best = _search(filmed, score, config, rng, [])
+            best, _ = _search(filmed, score, config, rng)
             share = _share(best, mean_or_none([score(x)[-1] for x in data if x.success is not False]))
     except VerifierError as error:
         findings.notes.append(f"The search could not run: {error}")
@@ -76,14 +74,14 @@ def search_for_exploits(
 
 
 def _search(
-    env: gym.Env[Any, Any], score: _Score, config: AuditConfig, rng: np.random.Generator, played: list[Rollout]
-) -> _Found | None:
-    """The best failure. Every episode is added to `played`.
+    env: gym.Env[Any, Any], score: _Score, config: AuditConfig, rng: np.random.Generator
+) -> tuple[_Found | None, list[Rollout]]:
+    """The best failure, and every episode that was played.
 
     Each action is random, and held for a few steps. After a quarter of the episodes, each replays the best failure so
     far, with one new action held over a stretch of it.
     """
-    best = None
+    best, played = None, []
     for number in trange(config.search_episodes, desc="Searching", leave=False):
         actions: list[Any] = []
         if best is not None and 4 * number >= config.search_episodes:
@@ -99,7 +97,7 @@ def _search(
         # An episode that passed through the goal and left it has earned its score.
         if not (rollout.success or reached_goal) and (best is None or held > best.score):
             best = _Found(held, actions, rollout, curve)
-    return best
+    return best, played
 
 
 def _refitted(backend: FittedBackend, image_size: int, rollouts: Sequence[Rollout]) -> _Score:

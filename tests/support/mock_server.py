@@ -9,9 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 
+from verifier_rl import Verifier
 from verifier_rl.configs.verifier import LETTERS
 from verifier_rl.rewards.scoring.letters import spread
 
+APIS = ["vllm", "sglang", "llamacpp", "openai", "gemini", "vertex"]
 TOKENS = [*LETTERS, *(f" {letter}" for letter in LETTERS)]
 
 
@@ -180,3 +182,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def client(server, **settings):
+    return Verifier(server.model, base_url=server.url, **settings)
