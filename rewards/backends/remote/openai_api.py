@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 from urllib.parse import urlsplit
@@ -94,8 +95,12 @@ class OpenAIBackend(RemoteBackend):
         server = self.connect()
         if server.api == "openai":
             return False
-        alone, tagged = (self._tokenize(server.api, server.model, text) for text in ("A", f"A{tag}"))
-        return len(tagged) > len(alone) + 1
+        return len(self._tokenize(server.api, server.model, f"A{tag}")) > self._tokens_in_a_letter + 1
+
+    @cached_property
+    def _tokens_in_a_letter(self) -> int:
+        server = self.connect()
+        return len(self._tokenize(server.api, server.model, "A"))
 
     def _close_client(self) -> None:
         self._client.close()
